@@ -1,0 +1,31 @@
+"""Statistics, schemes and codecs on NumPy arrays. Needs neither Beam nor torch."""
+
+from .codec import Codec, PackedShapeError
+from .errors import BadValueError, ConfigError, DataError, FeatpackError, GateError
+from .fitting import fit, fit_statistics, from_params
+from .forms import Affine, Table
+from .options import FitOptions
+from .scheme import Coding, FitRequest, Scheme, register, scheme_names
+from .thresholds import Thresholds
+
+__all__ = [
+    "Affine",
+    "BadValueError",
+    "Codec",
+    "Coding",
+    "ConfigError",
+    "DataError",
+    "FeatpackError",
+    "FitOptions",
+    "FitRequest",
+    "GateError",
+    "PackedShapeError",
+    "Scheme",
+    "Table",
+    "Thresholds",
+    "fit",
+    "fit_statistics",
+    "from_params",
+    "register",
+    "scheme_names",
+]

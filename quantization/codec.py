@@ -1,0 +1,193 @@
+"""A codec: the plain data that turns a row of floats into bytes and back."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .errors import BadValueError, DataError
+from .forms import Mask, Raw, Segment
+from .jit import frozen, kernel
+from .matrix import float_matrix, output_array
+from .memory import row_addresses, row_major, scatter_columns
+from .plain import Plain, checked_array, split_arrays
+
+_CHUNK_VALUES = 2**18
+
+
+class PackedShapeError(DataError):
+    """Packed rows have the wrong width or element type for their codec."""
+
+
+@dataclass(eq=False)
+class Codec(Plain):
+    """The packed row is the bytes of `segments`, in order.
+
+    `limits` is float32 `[2, width]`: a value outside them counts as clipped. `fill` replaces missing values before
+    encoding, where it is not NaN. `params` is what the scheme records of its own; decoding never needs it.
+    """
+
+    scheme: str
+    width: int
+    segments: list[Segment]
+    limits: np.ndarray
+    fill: np.ndarray | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.limits = checked_array("limits", self.limits, np.float32, 2, self.width)
+        if self.fill is not None:
+            self.fill = checked_array("fill", self.fill, np.float32, self.width)
+        masks = [segment for segment in self.segments if isinstance(segment, Mask)]
+        held = [segment.columns for segment in self.segments if not isinstance(segment, Mask)]
+        if not held or not np.array_equal(np.sort(np.concatenate(held)), np.arange(self.width)):
+            raise ValueError(f"the segments must hold each of the {self.width} features exactly once")
+        if masks not in ([], self.segments[-1:]) or any(not np.isin(m.columns, range(self.width)).all() for m in masks):
+            raise ValueError("a codec has at most one mask, which comes last and covers features of the row")
+        self.mask = masks[0] if masks else None
+        ends = np.cumsum([segment.size for segment in self.segments]).tolist()
+        self.spans = [slice(end - segment.size, end) for segment, end in zip(self.segments, ends, strict=True)]
+        self.bytes_per_row: int = ends[-1]
+        self._whole = [np.array_equal(segment.columns, np.arange(self.width)) for segment in self.segments]
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Codec":
+        return cls(**{**plain, "segments": [Segment.load(segment) for segment in plain["segments"]]})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Codec.from_plain, (self.to_plain(),)
+
+    def __repr__(self) -> str:
+        return f"Codec(scheme={self.scheme!r}, width={self.width}, bytes_per_row={self.bytes_per_row})"
+
+    @cached_property
+    def fit_id(self) -> str:
+        """A hash of everything above."""
+        return digest(self.to_plain())
+
+    def levels(self) -> list[np.ndarray | None]:
+        """For each feature the value of each code, or None if it is raw or has no levels of its own."""
+        found: dict[int, np.ndarray] = {}
+        for segment in self.segments:
+            found.update(zip(segment.columns.tolist(), segment.levels() or [], strict=False))
+        return [found.get(feature) for feature in range(self.width)]
+
+    def encode(self, x: Any, out: np.ndarray | None = None) -> np.ndarray:
+        """uint8 `[rows, bytes_per_row]` from numbers `[rows, width]`, in `out` if given."""
+        x = float_matrix(x, self.width)
+        out = output_array(out, (len(x), self.bytes_per_row), np.uint8)
+        for rows in self._chunks(len(x)):
+            try:
+                self._encode_chunk(row_major(x[rows]), out[rows])
+            except BadValueError as bad:
+                raise BadValueError(rows.start + bad.row, bad.column, bad.problem) from None
+        return out
+
+    def _encode_chunk(self, x: np.ndarray, out: np.ndarray) -> None:
+        x, complete = self._resolve_missing(x) if _has_nan(x.reshape(-1)) else (x, x)
+        for segment, span, whole in zip(self.segments, self.spans, self._whole, strict=True):
+            values, target = x if isinstance(segment, Mask) else complete, out[:, span]
+            packed = target if target.flags.c_contiguous else np.empty(target.shape, np.uint8)
+            try:
+                segment.encode(values if whole else frozen(values.take(segment.columns, axis=1)), packed)
+            except BadValueError as bad:
+                raise BadValueError(bad.row, int(segment.columns[int(bad.column)]), bad.problem) from None
+            if packed is not target:
+                target[:] = packed
+
+    @cached_property
+    def _stand_ins(self) -> tuple[np.ndarray, np.ndarray]:
+        """What a missing value is coded as, and the features that have no way to hold one."""
+        values, refused = np.full(self.width, np.nan, np.float32), np.ones(self.width, bool)
+        for segment in self.segments:
+            refused[segment.columns] = not isinstance(segment, Mask | Raw)
+        if self.mask:
+            values[self.mask.columns] = self.mask.stand_in
+        return values, refused
+
+    def _resolve_missing(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows once filled, and the same with a stand-in for each masked value."""
+        if self.fill is not None:
+            x = np.where(np.isnan(x), self.fill, x)
+        missing, (stand_ins, refused) = np.isnan(x), self._stand_ins
+        if (unmarked := missing & refused).any():
+            row, column = np.argwhere(unmarked)[0]
+            problem = (
+                f"the value is missing, and this {self.scheme} fit has no bit to mark that. "
+                "Fit with --fill mean or --fill NUMBER, or, in a scheme with a mask, with --nullable naming the column."
+            )
+            raise BadValueError(int(row), int(column), problem)
+        return frozen(x), frozen(np.where(missing, stand_ins, x))
+
+    def check_packed(self, shape: tuple[int, ...], dtype: str) -> None:
+        if dtype != "uint8":
+            raise PackedShapeError(f"packed rows must be uint8, got {dtype}")
+        if shape[-1:] != (self.bytes_per_row,):
+            raise PackedShapeError(
+                f"packed rows of {self.width} {self.scheme} features take {self.bytes_per_row} bytes in the last "
+                f"dimension, got shape {list(shape)}"
+            )
+
+    def decode(self, packed: Any, out: np.ndarray | None = None) -> np.ndarray:
+        """float32 `[..., width]` from uint8 `[..., bytes_per_row]`, in `out` if given."""
+        packed = np.asarray(packed)
+        self.check_packed(packed.shape, str(packed.dtype))
+        out = output_array(out, (*packed.shape[:-1], self.width), np.float32)
+        rows = np.ascontiguousarray(packed).reshape(out.size // self.width, self.bytes_per_row)
+        target = out if out.flags.c_contiguous else np.empty(out.shape, np.float32)
+        self.decode_at(row_addresses(rows), target.reshape(-1, self.width))
+        if target is not out:
+            out[...] = target
+        return out
+
+    def decode_at(self, addresses: np.ndarray, out: np.ndarray) -> None:
+        """Decode the packed row at each int64 address. The caller vouches for the memory and keeps it alive."""
+        if out.shape != (len(addresses), self.width) or out.dtype != np.float32 or not out.flags.c_contiguous:
+            raise ValueError(f"cannot decode {len(addresses)} rows into {out.dtype} {out.shape}")
+        for segment, span, whole in zip(self.segments, self.spans, self._whole, strict=True):
+            if whole or isinstance(segment, Mask):
+                segment.decode(addresses + span.start if span.start else addresses, out)
+                continue
+            for rows in self._chunks(len(addresses)):
+                values = np.empty((len(addresses[rows]), len(segment.columns)), np.float32)
+                segment.decode(addresses[rows] + span.start, values)
+                scatter_columns(values, segment.columns, out[rows])
+
+    def _chunks(self, rows: int) -> Iterator[slice]:
+        step = max(_CHUNK_VALUES // self.width, 256)
+        return (slice(start, start + step) for start in range(0, rows, step))
+
+    def reference_encode(self, x: Any) -> np.ndarray:
+        """`encode` in plain NumPy."""
+        x, complete = self._resolve_missing(float_matrix(x, self.width))
+        parts = [s.reference_encode((x if isinstance(s, Mask) else complete)[:, s.columns]) for s in self.segments]
+        return np.concatenate(parts, axis=1)
+
+    def reference_decode(self, packed: np.ndarray) -> np.ndarray:
+        """`decode` of a matrix in plain NumPy."""
+        out = np.empty((len(packed), self.width), np.float32)
+        for segment, span in zip(self.segments, self.spans, strict=True):
+            values = segment.reference_decode(packed[:, span])
+            out[:, segment.columns] = np.where(values, np.nan, out[:, segment.columns]) if segment is self.mask else values
+        return out
+
+
+def digest(plain: Mapping[str, Any]) -> str:
+    """32 hex digits of the SHA-256 of plain data."""
+    tree, arrays = split_arrays(plain)
+    hasher = hashlib.sha256(json.dumps(tree, sort_keys=True).encode())
+    for name, array in sorted(arrays.items()):
+        hasher.update(f"{name} {array.dtype.str} {array.shape}".encode() + array.tobytes())
+    return hasher.hexdigest()[:32]
+
+
+@kernel
+def _has_nan(values: np.ndarray) -> bool:
+    found = False
+    for i in range(len(values)):
+        found |= values[i] != values[i]
+    return found

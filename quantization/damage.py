@@ -1,0 +1,123 @@
+"""What packing cost, measured in pass 2 by decoding the very bytes that are written."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .classes import ClassCollector, ClassSums, Labels
+from .codec import Codec
+from .jit import kernel, summing_kernel
+from .layout import Layout
+from .memory import row_major
+from .summary import Summary
+
+_CHUNK_VALUES = 2**17
+
+
+@dataclass(eq=False)
+class Damage(Summary):
+    """Sums over rows, per feature unless stated."""
+
+    kind = "damage"
+    squared_error: np.ndarray
+    """Over finite values."""
+    clipped: np.ndarray
+    """Values outside the codec's limits, infinities included."""
+    lost: np.ndarray
+    """Non-zero values that decode as zero does, without being exact."""
+    cosine_error: np.ndarray
+    """Per vector column: one minus the cosine between the vector and its decoding."""
+    cosine_rows: np.ndarray
+    """Per vector column: the complete non-zero vectors, which that sum covers."""
+    classes: ClassSums | None = None
+    """The decoded values by label class."""
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Damage":
+        return cls(**{**plain, "classes": plain["classes"] and Summary.load(plain["classes"])})
+
+    def merge(self, other: "Damage") -> "Damage":
+        return Damage(
+            self.squared_error + other.squared_error,
+            self.clipped + other.clipped,
+            self.lost + other.lost,
+            self.cosine_error + other.cosine_error,
+            self.cosine_rows + other.cosine_rows,
+            self.classes.merge(other.classes) if self.classes and other.classes else self.classes or other.classes,
+        )
+
+
+class DamageMeter:
+    def __init__(self, layout: Layout, codec: Codec) -> None:
+        self._codec, self._vectors = codec, layout.vectors
+        has_levels = np.array([levels is not None for levels in codec.levels()])
+        self._zero = codec.decode(codec.encode(np.zeros((1, codec.width), np.float32)))[0] * has_levels
+        self._error = np.zeros(codec.width)
+        self._counts = np.zeros((2, codec.width), np.int64)
+        self._cosines = np.zeros((2, len(self._vectors)))
+        self._classes: ClassCollector | None = None
+
+    def add(self, x: np.ndarray, packed: np.ndarray, labels: Labels | None = None) -> None:
+        """Compare float32 `[rows, width]` with its packed rows."""
+        if x.shape != (len(packed), self._codec.width):
+            raise ValueError(f"{len(packed)} packed rows for a matrix of shape {x.shape}")
+        x = row_major(x)
+        if labels is None:
+            step = max(_CHUNK_VALUES // self._codec.width, 256)
+            for start in range(0, len(x), step):
+                self._compare(x[start : start + step], self._codec.decode(packed[start : start + step]))
+            return
+        decoded = self._codec.decode(packed)
+        self._compare(x, decoded)
+        self._classes = self._classes or ClassCollector(self._codec.width)
+        self._classes.add(decoded, labels)
+
+    def _compare(self, x: np.ndarray, decoded: np.ndarray) -> None:
+        counts = np.zeros((2, self._codec.width), np.int32)
+        _add_errors(x, decoded, *self._codec.limits, self._zero, self._error, *counts)
+        self._counts += counts
+        _add_cosines(x, decoded, self._vectors, self._cosines)
+
+    def result(self) -> Damage:
+        (clipped, lost), (cosine_error, cosine_rows) = self._counts.copy(), self._cosines.copy()
+        classes = self._classes.result() if self._classes else None
+        return Damage(self._error.copy(), clipped, lost, cosine_error, cosine_rows.astype(np.int64), classes)
+
+
+@kernel
+def _add_errors(
+    x: np.ndarray,
+    decoded: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    zero: np.ndarray,
+    error: np.ndarray,
+    clipped: np.ndarray,
+    lost: np.ndarray,
+) -> None:
+    for i in range(len(x)):
+        for j in range(len(error)):
+            gap = np.float64(x[i, j]) - np.float64(decoded[i, j])
+            error[j] += gap * gap if abs(gap) < np.inf else 0.0
+        for j in range(len(error)):
+            clipped[j] += (x[i, j] < low[j]) | (x[i, j] > high[j])
+        for j in range(len(error)):
+            lost[j] += (decoded[i, j] == zero[j]) & (x[i, j] != np.float32(0)) & (x[i, j] != decoded[i, j])
+
+
+@summing_kernel
+def _add_cosines(x: np.ndarray, decoded: np.ndarray, vectors: np.ndarray, out: np.ndarray) -> None:
+    for v in range(len(vectors)):
+        start, width = np.uint64(vectors[v, 0]), np.uint64(vectors[v, 1] - vectors[v, 0])
+        for i in range(len(x)):
+            dot = given = got = 0.0
+            for j in range(width):
+                a, b = np.float64(x[i, start + j]), np.float64(decoded[i, start + j])
+                dot += a * b
+                given += a * a
+                got += b * b
+            if 0 < given < np.inf:
+                out[0, v] += 1 - dot / np.sqrt(given * got) if got > 0 else 1.0
+                out[1, v] += 1

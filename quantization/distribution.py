@@ -1,0 +1,148 @@
+"""One feature's values as a sketch knows them, and what a set of levels would cost on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from .jit import kernel
+from .sketch import key_floats
+
+# Values this many interquartile ranges from the median are outliers, if they are at most this share of the rows.
+FENCE_WIDTH = 100
+FENCE_SHARE = 0.005
+
+
+@dataclass(eq=False)
+class Distribution:
+    """Sorted, disjoint float64 intervals, each with `count` values spread evenly over it. Many are single points."""
+
+    low: np.ndarray
+    high: np.ndarray
+    count: np.ndarray
+
+    @classmethod
+    def of_bins(cls, bins: np.ndarray, shift: int, minimum: float, maximum: float) -> "Distribution":
+        """Each bin becomes the widest interval that fits inside it and has its exact mean in the middle."""
+        keys, count, span = bins[:, 0] << shift, bins[:, 1].astype(np.float64), (1 << shift) - 1
+        first, last = key_floats(keys).astype(np.float64), key_floats(keys + span).astype(np.float64)
+        mean = np.clip(first + (last - first) / max(span, 1) * (bins[:, 2] / count), minimum, maximum)
+        reach = np.minimum(mean - np.maximum(first, minimum), np.minimum(last, maximum) - mean)
+        reach = np.where(count > 1, np.maximum(reach, 0), 0)
+        return cls(mean - reach, mean + reach, count)
+
+    def __len__(self) -> int:
+        return len(self.count)
+
+    @cached_property
+    def total(self) -> float:
+        return float(self.count.sum())
+
+    @cached_property
+    def centers(self) -> np.ndarray:
+        return (self.low + self.high) / 2
+
+    @cached_property
+    def mean(self) -> float:
+        return float((self.centers * self.count).sum() / self.total) if len(self) else 0.0
+
+    @property
+    def variance(self) -> float:
+        return float(self.table[-1, 5] / self.total) if len(self) else 0.0
+
+    @property
+    def discrete(self) -> bool:
+        """Whether every value is known exactly."""
+        return bool((self.low == self.high).all())
+
+    @cached_property
+    def table(self) -> np.ndarray:
+        """For kernels, around `mean`: low, high, count, then count, sum and sum of squares of all earlier intervals.
+
+        A last row at infinity holds the totals.
+        """
+        middle, spread = self.centers - self.mean, (self.high - self.low) ** 2 / 12
+        table = np.zeros((len(self) + 1, 6))
+        table[:-1, 0], table[:-1, 1], table[:-1, 2] = self.low - self.mean, self.high - self.mean, self.count
+        table[-1, :2] = np.inf
+        for column, moment in enumerate([1, middle, middle**2 + spread], start=3):
+            table[1:, column] = np.cumsum(self.count * moment)
+        return table
+
+    def quantiles(self, shares: np.ndarray | list[float]) -> np.ndarray:
+        """The values below which these shares of the rows lie."""
+        ranks, ends = np.asarray(shares) * self.total, np.cumsum(self.count)
+        at = np.minimum(np.searchsorted(ends, ranks), len(self) - 1)
+        return self.high[at] - (self.high[at] - self.low[at]) * (ends[at] - ranks) / self.count[at]
+
+    def count_below(self, edges: np.ndarray) -> np.ndarray:
+        """How many values lie below each edge."""
+        if not len(self):
+            return np.zeros(len(edges))
+        at = np.maximum(np.searchsorted(self.low, edges) - 1, 0)
+        width, inside = self.high[at] - self.low[at], edges - self.low[at]
+        share = np.divide(inside, width, out=(inside > 0).astype(np.float64), where=width > 0).clip(0, 1)
+        return np.cumsum(self.count)[at] - self.count[at] * (1 - share)
+
+    def error(self, levels: np.ndarray) -> float:
+        """The mean squared error of rounding to the nearest of these ascending levels."""
+        return squared_error(self.table, np.asarray(levels, np.float64) - self.mean) / max(self.total, 1)
+
+    def where(self, keep: np.ndarray) -> "Distribution":
+        return Distribution(self.low[keep], self.high[keep], self.count[keep])
+
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "Distribution":
+        """The distribution after a function that never decreases."""
+        return Distribution(function(self.low), function(self.high), self.count)
+
+    def without_outliers(self) -> "Distribution":
+        """Set aside the few values so far out that a least-squares fit would chase them and erase the rest."""
+        if len(self) <= 2:
+            return self
+        lower, median, upper = self.quantiles([0.25, 0.5, 0.75])
+        judged = self
+        if lower == upper:  # Mostly one value, as in sparse data: the others are judged among themselves.
+            judged = self.where((self.low != median) | (self.high != median))
+            lower, median, upper = judged.quantiles([0.25, 0.5, 0.75])
+        fence, distance = FENCE_WIDTH * (upper - lower), np.abs(judged.centers - median)
+        if fence == 0:
+            return self
+        while judged.count[distance > fence].sum() > FENCE_SHARE * judged.total:
+            fence *= FENCE_WIDTH  # A heavy tail is kept, and a stray far beyond it is still set aside.
+        keep = (np.abs(self.centers - median) <= fence) | (self.count > FENCE_SHARE * self.total)
+        return self if keep.all() else self.where(keep)
+
+
+@kernel
+def moments_below(table: np.ndarray, at: int, edge: float) -> tuple[int, float, float, float]:
+    """Count, sum and sum of squares below a finite `edge`, searching a `Distribution.table` from row `at` on.
+
+    Also returns the row reached, where the search for a higher edge can start.
+    """
+    while at + 16 < len(table) and table[at + 16, 1] < edge:
+        at += 16
+    while table[at, 1] < edge:
+        at += 1
+    low, count, first, second = table[at, 0], table[at, 3], table[at, 4], table[at, 5]
+    if low < edge:
+        part, middle = table[at, 2] * (edge - low) / (table[at, 1] - low), (edge + low) / 2
+        count += part
+        first += part * middle
+        second += part * (middle * middle + (edge - low) ** 2 / 12)
+    return at, count, first, second
+
+
+@kernel
+def squared_error(table: np.ndarray, levels: np.ndarray) -> float:
+    """The summed squared error of rounding a `Distribution.table` to ascending levels, given around its mean."""
+    at = np.int64(0)
+    error = count = first = second = 0.0
+    for k in range(len(levels)):
+        if k + 1 < len(levels):
+            at, new_count, new_first, new_second = moments_below(table, at, (levels[k] + levels[k + 1]) / 2)
+        else:
+            new_count, new_first, new_second = table[-1, 3], table[-1, 4], table[-1, 5]
+        error += (new_second - second) - levels[k] * (2 * (new_first - first) - levels[k] * (new_count - count))
+        count, first, second = new_count, new_first, new_second
+    return max(error, 0.0)

@@ -1,0 +1,102 @@
+"""From rows or statistics to a codec: what all schemes share."""
+
+from typing import Any
+
+import numpy as np
+
+from .codec import Codec
+from .errors import ConfigError, DataError
+from .forms import Mask, Raw, Segment
+from .layout import Column, Layout
+from .matrix import float_matrix
+from .options import FitOptions
+from .scheme import Coding, FitRequest, get_scheme
+from .statistics import Statistics, StatisticsCollector
+
+_BATCH_VALUES = 2**24
+_FINITE = np.finfo(np.float32)
+
+
+def check_options(layout: Layout, options: FitOptions) -> None:
+    """Refuse options that cannot work on these columns."""
+    get_scheme(options.scheme).check(layout, options)
+    layout.select("--raw", options.raw)
+    layout.select("--nullable", options.nullable)
+
+
+def new_collector(layout: Layout, options: FitOptions) -> StatisticsCollector:
+    """A collector of all that `fit_statistics` needs under these options."""
+    return StatisticsCollector(layout, get_scheme(options.scheme).collectors(layout, options))
+
+
+def fit_statistics(statistics: Statistics, layout: Layout, options: FitOptions) -> Codec:
+    """The codec for rows with these statistics."""
+    check_options(layout, options)
+    if not statistics.rows:
+        raise DataError("there are no rows to fit.")
+    scheme, stats = get_scheme(options.scheme), statistics.features
+    raw, nullable = layout.select("--raw", options.raw), layout.select("--nullable", options.nullable)
+    fill = None
+    if options.fill is not None:
+        fill = np.where(nullable, np.nan, stats.exact_mean if options.fill == "mean" else options.fill).astype("f4")
+        stats = stats.filled(fill)
+    extras: list[Segment] = [Raw(np.flatnonzero(raw))] if raw.any() else []
+    masked = (nullable | (stats.missing > 0)) & ~raw
+    if scheme.has_mask and masked.any():
+        slots = _mask_slots(layout, statistics, masked, nullable)
+        extras.append(Mask(np.flatnonzero(masked), slots, stats.exact_mean[masked]))
+    features, reserved = np.flatnonzero(~raw), sum(segment.size for segment in extras)
+    request = FitRequest(layout, options, options.settings(layout), features, statistics, stats, fill, reserved)
+    coding = scheme.fit(request) if len(features) else Coding([])
+    limits = _limits(layout.width, features, coding)
+    return Codec(scheme.name, layout.width, coding.segments + extras, limits, fill, coding.params)
+
+
+def _mask_slots(layout: Layout, statistics: Statistics, masked: np.ndarray, nullable: np.ndarray) -> np.ndarray:
+    """A bit per masked feature, but one for a vector that was only ever missing whole and is not named nullable."""
+    owner = np.arange(layout.width)
+    for (start, stop), absent in zip(layout.vectors, statistics.absent, strict=True):
+        if (statistics.features.missing[start:stop] == absent).all() and not nullable[start:stop].any():
+            owner[start:stop] = start
+    return np.unique(owner[masked], return_inverse=True)[1]
+
+
+def _limits(width: int, features: np.ndarray, coding: Coding) -> np.ndarray:
+    limits = np.tile([[-np.inf], [np.inf]], width)
+    limits[:, features] = [[_FINITE.min], [_FINITE.max]] if coding.limits is None else coding.limits
+    limits[:, features] = limits[:, features].clip(_FINITE.min, _FINITE.max)
+    return limits
+
+
+def fit(x: Any, scheme: str = "clip", bits: int | None = None, *, names: list[str] | None = None, **options: Any) -> Codec:
+    """Fit a codec to `[rows, features]`, with the result that the pipeline gives for the same rows.
+
+    `options` are those of `FitOptions`. The matrix counts as one vector column `x`, whose features the options may
+    name by index, or as scalar columns if they have `names`.
+    """
+    x = float_matrix(x)
+    if names is not None and not len(set(names)) == len(names) == x.shape[1]:
+        raise ConfigError(f"names must hold {x.shape[1]} different names, one per feature")
+    layout = Layout((Column("x", x.shape[1], vector=True),) if names is None else tuple(map(Column, names)))
+
+    def named(feature: Any) -> Any:
+        return layout.feature_names[feature] if isinstance(feature, int | np.integer) else feature
+
+    for key in {"raw", "log_scale", "nullable"} & options.keys():
+        options[key] = options[key] if isinstance(options[key], str) else [named(item) for item in options[key]]
+    if "columns" in options:
+        options["columns"] = {named(key): value for key, value in options["columns"].items()}
+    checked = FitOptions(scheme=scheme, bits=bits, **options)
+    check_options(layout, checked)
+    collector, step = new_collector(layout, checked), _BATCH_VALUES // layout.width
+    for start in range(0, len(x), step):
+        collector.add(x[start : start + step])
+    return fit_statistics(collector.result(), layout, checked)
+
+
+def from_params(scheme: str, width: int, **params: Any) -> Codec:
+    """The codec of a scheme with given parameters, as another project's metadata states them."""
+    if not isinstance(width, int | np.integer) or width < 1:
+        raise ConfigError(f"width must be a whole number from 1 up, not {width!r}")
+    coding = get_scheme(scheme).from_params(int(width), **params)
+    return Codec(scheme, int(width), coding.segments, _limits(width, np.arange(width), coding), params=coding.params)

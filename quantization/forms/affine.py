@@ -1,0 +1,155 @@
+"""Evenly spaced levels: `(code - zero) * step + offset`, each operation rounded to float32."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+
+from ..bitpack import BitLayout, BitOrder
+from ..jit import FLOATS, I8, I32, INTS, LANES, address_of, byte_at, intrinsic, kernel, load, splat, store
+from ..memory import prefetch_row
+from ..plain import checked_array
+from ..thresholds import Thresholds
+from .segment import Segment
+
+
+@dataclass(eq=False)
+class Affine(Segment):
+    """Codes of 1, 2, 4 or 8 bits, in two's complement if `signed`.
+
+    Values round to the nearest level, unless the scheme gives a rule of its own as `thresholds`.
+    """
+
+    form = "affine"
+    bits: int
+    zero: np.ndarray
+    step: np.ndarray
+    offset: np.ndarray
+    order: BitOrder = "high"
+    signed: bool = False
+    thresholds: Thresholds | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        width = len(self.columns)
+        self.zero = checked_array("zero", self.zero, np.float32, width)
+        self.step = checked_array("step", self.step, np.float32, width)
+        self.offset = checked_array("offset", self.offset, np.float32, width)
+        self.layout = BitLayout(np.full(width, self.bits, np.int64), self.order)
+        if not self.layout.uniform or (self.signed and not self.thresholds):
+            raise ValueError("an affine segment has codes of 1, 2, 4 or 8 bits, and thresholds if they are signed")
+        if self.thresholds:
+            self.thresholds.check(self.layout.bits)
+        # Flipping the top bit turns two's complement into a code that counts up from the lowest level.
+        self.flip = self.signed << (self.bits - 1)
+        self._inverse = np.divide(1, self.step, out=np.zeros(width, np.float32), where=np.abs(self.step) > 1e-38)
+        self._parameters = np.stack([self.zero + np.float32(self.flip), self.step, self.offset])
+        first, _, shift = self.layout.positions[:, :LANES]
+        self._shifts = np.zeros(LANES, np.int32)
+        self._shifts[: len(first)] = 8 * first + shift - 8
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Affine":
+        return cls(**{**plain, "thresholds": plain["thresholds"] and Thresholds.from_plain(plain["thresholds"])})
+
+    @property
+    def size(self) -> int:
+        return self.layout.size
+
+    def encode(self, x: np.ndarray, out: np.ndarray) -> None:
+        codes = self.layout.blank_codes(len(x))
+        if self.thresholds:
+            self.thresholds.apply(x, self.layout.bits, codes)
+        else:
+            _round(x, self.offset, self._inverse, self.zero, np.float32(2**self.bits - 1), codes)
+        self.layout.pack(codes, out)
+
+    def decode(self, addresses: np.ndarray, out: np.ndarray) -> None:
+        _decode(addresses, self.size, self.bits, self.flip, self._shifts, self._parameters, out)
+
+    def reference_encode(self, x: np.ndarray) -> np.ndarray:
+        if self.thresholds:
+            return self.layout.reference_pack(self.thresholds.reference(x, self.layout.bits))
+        with np.errstate(all="ignore"):
+            position = np.rint((x - self.offset) * self._inverse) + self.zero
+        return self.layout.reference_pack(np.nan_to_num(position).clip(0, 2**self.bits - 1).astype(np.uint8))
+
+    def reference_decode(self, packed: np.ndarray) -> np.ndarray:
+        return self._values(self.layout.reference_unpack(packed))
+
+    def levels(self) -> list[np.ndarray]:
+        return list(self._values(np.arange(2**self.bits)[:, None]).T)
+
+    def _values(self, codes: np.ndarray) -> np.ndarray:
+        return (((codes ^ self.flip) - self.flip).astype(np.float32) - self.zero) * self.step + self.offset
+
+
+@kernel
+def _round(x: np.ndarray, offset: np.ndarray, inverse: np.ndarray, zero: np.ndarray, top: float, out: np.ndarray) -> None:
+    for i in range(len(x)):
+        for j in range(len(offset)):
+            position = np.rint((x[i, j] - offset[j]) * inverse[j]) + zero[j]
+            position = position if position > np.float32(0) else np.float32(0)  # Also takes infinity times 0.
+            out[i, j] = np.int32(position if position < top else top)
+
+
+def _store_values(builder: Any, codes: Any, flip: Any, parameters: Any, stride: Any, target: Any) -> None:
+    zero = load(builder, parameters, FLOATS)
+    step = load(builder, builder.add(parameters, stride), FLOATS)
+    offset = load(builder, builder.add(parameters, builder.add(stride, stride)), FLOATS)
+    value = builder.sitofp(builder.xor(codes, splat(builder, builder.trunc(flip, I32))), FLOATS)
+    store(builder, target, builder.fadd(builder.fmul(builder.fsub(value, zero), step), offset))
+
+
+@intrinsic
+def _decode_8_bytes(_: Any, source: Any, flip: Any, parameters: Any, stride: Any, target: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _store_values(builder, builder.zext(load(builder, args[0], ir.VectorType(I8, LANES)), INTS), *args[1:])
+
+    return types.void(*[types.int64] * 5), generate
+
+
+@intrinsic
+def _decode_8_fields(
+    _: Any, source: Any, bits: Any, shifts: Any, flip: Any, parameters: Any, stride: Any, target: Any
+) -> Any:
+    """Eight codes of a constant 1, 2 or 4 bits: every lane gets all their bytes and shifts its own code down."""
+    if not isinstance(bits, types.IntegerLiteral):
+        return None
+    width = bits.literal_value
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        word = load(builder, args[0], ir.IntType(8 * width))
+        shifted = builder.lshr(splat(builder, builder.zext(word, I32)), load(builder, args[2], INTS))
+        _store_values(builder, builder.and_(shifted, ir.Constant(INTS, [2**width - 1] * LANES)), *args[3:])
+
+    return types.void(types.int64, bits, *[types.int64] * 5), generate
+
+
+@kernel
+def _decode(
+    addresses: np.ndarray, size: int, bits: int, flip: int, shifts: np.ndarray, parameters: np.ndarray, out: np.ndarray
+) -> None:
+    width = out.shape[1]
+    groups, stride, base, lanes = width // LANES, 4 * width, address_of(parameters), address_of(shifts)
+    for i in range(len(addresses)):
+        prefetch_row(addresses, i, size)
+        source, target = addresses[i], address_of(out) + i * stride
+        if bits == 8:
+            for g in range(groups):
+                _decode_8_bytes(source + 8 * g, flip, base + 32 * g, stride, target + 32 * g)
+        elif bits == 4:
+            for g in range(groups):
+                _decode_8_fields(source + 4 * g, 4, lanes, flip, base + 32 * g, stride, target + 32 * g)
+        elif bits == 2:
+            for g in range(groups):
+                _decode_8_fields(source + 2 * g, 2, lanes, flip, base + 32 * g, stride, target + 32 * g)
+        else:
+            for g in range(groups):
+                _decode_8_fields(source + g, 1, lanes, flip, base + 32 * g, stride, target + 32 * g)
+        for j in range(groups * LANES, width):
+            code = (byte_at(source + (j * bits >> 3)) >> (shifts[j % LANES] & 7)) & ((1 << bits) - 1)
+            out[i, j] = (np.float32(code ^ flip) - parameters[0, j]) * parameters[1, j] + parameters[2, j]

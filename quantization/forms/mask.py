@@ -1,0 +1,71 @@
+"""Bits that turn features of other segments into NaN."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import BadValueError
+from ..jit import byte_at, kernel
+from ..memory import prefetch_row
+from ..plain import checked_array
+from .segment import Segment
+
+
+@dataclass(eq=False)
+class Mask(Segment):
+    """Feature `columns[j]` is missing where bit `slots[j]` is set, highest bit first. A vector may share one bit.
+
+    The other segments then hold the code of `stand_in[j]`. Unlike other forms, `decode` works on the whole row.
+    """
+
+    form = "mask"
+    slots: np.ndarray
+    stand_in: np.ndarray
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.slots = checked_array("slots", self.slots, np.int64, len(self.columns))
+        self.stand_in = checked_array("stand_in", self.stand_in, np.float32, len(self.columns))
+        used, self._leaders = np.unique(self.slots, return_index=True)
+        if not np.array_equal(used, np.arange(len(used))):
+            raise ValueError("mask bits must count up from 0")
+
+    @property
+    def size(self) -> int:
+        return (len(self._leaders) + 7) // 8
+
+    def encode(self, x: np.ndarray, out: np.ndarray) -> None:
+        out[:] = self.reference_encode(x)
+
+    def decode(self, addresses: np.ndarray, out: np.ndarray) -> None:
+        _apply(addresses, self.size, self.columns, self.slots, out)
+
+    def reference_encode(self, x: np.ndarray) -> np.ndarray:
+        missing = np.isnan(x)
+        flags = missing[:, self._leaders]
+        if len(self._leaders) < len(self.slots) and (partial := missing != flags[:, self.slots]).any():
+            row, column = np.argwhere(partial)[0]
+            column = np.flatnonzero(missing[row] & (self.slots == self.slots[column]))[0]
+            problem = (
+                "only part of the vector is missing, and the fit can only mark all of it. "
+                "Fit again with --nullable naming the column, or with --fill."
+            )
+            raise BadValueError(int(row), int(column), problem)
+        return np.packbits(flags, axis=1)
+
+    def reference_decode(self, packed: np.ndarray) -> np.ndarray:
+        """Whether each of `columns` is missing."""
+        return np.unpackbits(packed, axis=1)[:, self.slots].astype(bool)
+
+
+@kernel
+def _apply(addresses: np.ndarray, size: int, columns: np.ndarray, slots: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(addresses)):
+        prefetch_row(addresses, i, size)
+        flags = 0
+        for k in range(size):
+            flags |= byte_at(addresses[i] + k)
+        if flags:
+            for j in range(len(columns)):
+                if byte_at(addresses[i] + (slots[j] >> 3)) & (128 >> (slots[j] & 7)):
+                    out[i, columns[j]] = np.nan

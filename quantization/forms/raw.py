@@ -1,0 +1,30 @@
+"""Features that stay little-endian float32."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..memory import gather_bytes
+from .segment import Segment
+
+
+@dataclass(eq=False)
+class Raw(Segment):
+    form = "raw"
+
+    @property
+    def size(self) -> int:
+        return 4 * len(self.columns)
+
+    def encode(self, x: np.ndarray, out: np.ndarray) -> None:
+        out[:] = self.reference_encode(x)
+
+    def decode(self, addresses: np.ndarray, out: np.ndarray) -> None:
+        out[:] = self.reference_decode(gather_bytes(addresses, self.size))
+
+    def reference_encode(self, x: np.ndarray) -> np.ndarray:
+        # Null and every NaN get one bit pattern, so that the bytes do not depend on the input format.
+        return np.ascontiguousarray(np.where(np.isnan(x), np.float32(np.nan), x), "<f4").view(np.uint8)
+
+    def reference_decode(self, packed: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(packed).view("<f4")

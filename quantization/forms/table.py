@@ -1,0 +1,123 @@
+"""A value per column and code."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..bitpack import BitLayout, BitOrder
+from ..jit import address_of, byte_at, copy_bytes, kernel
+from ..memory import prefetch_row
+from ..plain import checked_array
+from ..thresholds import Thresholds
+from .segment import Segment
+
+
+@dataclass(eq=False)
+class Table(Segment):
+    """Column `j` has codes of `bits[j]` bits, 0 to 8, and 2^bits[j] entries in the concatenated `values`."""
+
+    form = "table"
+    bits: np.ndarray
+    values: np.ndarray
+    thresholds: Thresholds
+    order: BitOrder = "high"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.bits = checked_array("bits", self.bits, np.int64, len(self.columns))
+        self.layout = BitLayout(self.bits, self.order)
+        self.values = checked_array("values", self.values, np.float32, int((1 << self.bits).sum()))
+        self.thresholds.check(self.bits)
+        self.starts = np.cumsum(1 << self.bits) - (1 << self.bits)
+
+    @classmethod
+    def of_levels(
+        cls, columns: np.ndarray, levels: Sequence[np.ndarray], thresholds: Thresholds | None = None
+    ) -> "Table":
+        """From each column's 2^b ascending levels. Values round to the nearest unless `thresholds` say otherwise."""
+        levels = [np.asarray(column, np.float32) for column in levels]
+        bits = np.array([len(column).bit_length() - 1 for column in levels])
+        return cls(columns, bits, np.concatenate(levels), thresholds or Thresholds.nearest(levels))
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Table":
+        return cls(**{**plain, "thresholds": Thresholds.from_plain(plain["thresholds"])})
+
+    @property
+    def size(self) -> int:
+        return self.layout.size
+
+    @cached_property
+    def _byte_values(self) -> np.ndarray:
+        """float32 `[size, 256, codes in a byte]`: what each value of each byte decodes to."""
+        per_byte = 8 // self.layout.uniform
+        values = self.reference_decode(np.repeat(np.arange(256, dtype=np.uint8)[:, None], self.size, axis=1))
+        padded = np.pad(values, ((0, 0), (0, self.size * per_byte - len(self.columns))))
+        return np.ascontiguousarray(padded.reshape(256, self.size, per_byte).swapaxes(0, 1))
+
+    def encode(self, x: np.ndarray, out: np.ndarray) -> None:
+        codes = self.layout.blank_codes(len(x))
+        self.thresholds.apply(x, self.bits, codes)
+        self.layout.pack(codes, out)
+
+    def decode(self, addresses: np.ndarray, out: np.ndarray) -> None:
+        if self.layout.uniform:
+            _decode_bytes(addresses, self._byte_values, out)
+        elif self.size:
+            _decode_stream(addresses, self.size, self.layout.positions, self.bits, self.starts, self.values, out)
+        else:
+            out[:] = self.values
+
+    def reference_encode(self, x: np.ndarray) -> np.ndarray:
+        return self.layout.reference_pack(self.thresholds.reference(x, self.bits))
+
+    def reference_decode(self, packed: np.ndarray) -> np.ndarray:
+        return self.values[self.starts + self.layout.reference_unpack(packed)]
+
+    def levels(self) -> list[np.ndarray]:
+        return np.split(self.values, self.starts[1:])
+
+
+@kernel
+def _decode_bytes(addresses: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+    """One look-up per byte. Each width has its own loop, so that the copy has a constant size."""
+    size, per_byte, width, base = len(table), table.shape[2], out.shape[1], address_of(table)
+    whole = width // per_byte
+    for i in range(len(addresses)):
+        prefetch_row(addresses, i, size)
+        source, target = addresses[i], address_of(out) + 4 * width * i
+        if per_byte == 1:
+            for k in range(whole):
+                copy_bytes(target + 4 * k, base + 4 * (256 * k + byte_at(source + k)), 4)
+        elif per_byte == 2:
+            for k in range(whole):
+                copy_bytes(target + 8 * k, base + 8 * (256 * k + byte_at(source + k)), 8)
+        elif per_byte == 4:
+            for k in range(whole):
+                copy_bytes(target + 16 * k, base + 16 * (256 * k + byte_at(source + k)), 16)
+        else:
+            for k in range(whole):
+                copy_bytes(target + 32 * k, base + 32 * (256 * k + byte_at(source + k)), 32)
+        for j in range(whole * per_byte, width):
+            out[i, j] = table[whole, byte_at(source + whole), j - whole * per_byte]
+
+
+@kernel
+def _decode_stream(
+    addresses: np.ndarray,
+    size: int,
+    positions: np.ndarray,
+    bits: np.ndarray,
+    starts: np.ndarray,
+    values: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for i in range(len(addresses)):
+        prefetch_row(addresses, i, size)
+        source = addresses[i]
+        for j in range(len(bits)):
+            window = byte_at(source + positions[0, j]) << 8 | byte_at(source + positions[1, j])
+            out[i, j] = values[np.uint64(starts[j] + (window >> positions[2, j] & ((1 << bits[j]) - 1)))]

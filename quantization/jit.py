@@ -1,0 +1,112 @@
+"""How kernels are compiled, and the few machine operations that numba has no words for.
+
+Kernels check no bounds: the Python function that calls one validates every shape and index first.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic as _intrinsic
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+LANES = 8
+FLOATS = ir.VectorType(F32, LANES)
+INTS = ir.VectorType(I32, LANES)
+
+# Rows between a prefetch and its use: far enough to hide a miss to main memory on 64-byte rows.
+PREFETCH_ROWS = 16
+
+
+def _compile(function: _Function, **flags: Any) -> _Function:
+    flags.update(nogil=True, error_model="numpy")
+    try:
+        return cast(_Function, numba.njit(cache=True, **flags)(function))
+    except RuntimeError:  # Neither the install nor the home folder is writable, so there is nowhere to cache.
+        return cast(_Function, numba.njit(**flags)(function))
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile with strict IEEE arithmetic, so that every machine gets the same bits."""
+    return _compile(function)
+
+
+def summing_kernel(function: _Function) -> _Function:
+    """Compile with sums in any order. The last digits vary by machine, so only reports may depend on them."""
+    return _compile(function, fastmath={"reassoc", "nsz"})
+
+
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Define an operation in LLVM IR, callable from kernels only."""
+    return cast(Callable[..., Any], _intrinsic(definition))
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    """A read-only view. numba compiles writable and read-only arguments apart; this keeps it to one."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def load(builder: Any, address: Any, kind: Any) -> Any:
+    """IR for an unaligned load from an integer address."""
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def store(builder: Any, address: Any, value: Any) -> None:
+    """IR for an unaligned store to an integer address."""
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+def splat(builder: Any, value: Any) -> Any:
+    """IR for a vector with `value` in every lane."""
+    empty = ir.Constant(ir.VectorType(value.type, LANES), None)
+    return builder.shuffle_vector(builder.insert_element(empty, value, I32(0)), empty, ir.Constant(INTS, [0] * LANES))
+
+
+@intrinsic
+def byte_at(_: Any, address: Any) -> Any:
+    """The byte at an address, as int64."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.zext(load(builder, args[0], I8), I64)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """memcpy between addresses. A constant size becomes plain moves."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointers = [builder.inttoptr(address, I8.as_pointer()) for address in args[:2]]
+        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start loading the cache line at an address. Never faults."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], I8.as_pointer()), I32(0), I32(3), I32(1)])
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def address_of(_: Any, array: Any) -> Any:
+    """Where an array's data starts. The array must be an argument of the kernel, so that it stays alive."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, args[0]).data, I64)
+
+    return types.int64(array), generate

@@ -1,0 +1,119 @@
+"""Moving matrices about: transposing, picking columns, and reading packed rows by address.
+
+Decoders take the address of each packed row, so one kernel serves a matrix in memory and rows
+scattered over mapped shards. Whoever makes the addresses keeps the memory alive.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+
+from .jit import (
+    FLOATS,
+    I64,
+    INTS,
+    LANES,
+    PREFETCH_ROWS,
+    address_of,
+    copy_bytes,
+    frozen,
+    intrinsic,
+    kernel,
+    load,
+    prefetch,
+    store,
+)
+
+_TILE = 16  # One cache line of floats, so that a tile reads and writes whole lines.
+
+
+@intrinsic
+def _transpose_8x8(_: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def line(base: Any, stride: Any, index: int) -> Any:
+            return builder.add(base, builder.mul(stride, I64(index)))
+
+        rows = [load(builder, line(args[0], args[1], i), FLOATS) for i in range(LANES)]
+        for span in (1, 2, 4):  # Each round swaps the off-diagonal blocks of that size.
+            upper = ir.Constant(INTS, [j - span + LANES if j & span else j for j in range(LANES)])
+            lower = ir.Constant(INTS, [j + LANES if j & span else j + span for j in range(LANES)])
+            rows = [
+                builder.shuffle_vector(rows[i & ~span], rows[i | span], lower if i & span else upper)
+                for i in range(LANES)
+            ]
+        for i, row in enumerate(rows):
+            store(builder, line(args[2], args[3], i), row)
+
+    return types.void(types.int64, types.int64, types.int64, types.int64), generate
+
+
+@kernel
+def _transpose(source: int, source_stride: int, rows: int, width: int, target: int, target_stride: int) -> None:
+    tiled_rows, tiled_width = rows - rows % _TILE, width - width % _TILE
+    for band in range(0, tiled_width, 8 * _TILE):  # Bands keep the pages being written within the TLB.
+        for i in range(0, tiled_rows, _TILE):
+            for j in range(band, min(band + 8 * _TILE, tiled_width), _TILE):
+                for quarter in range(4):
+                    row, column = i + LANES * (quarter & 1), j + LANES * (quarter >> 1)
+                    start = source + row * source_stride + 4 * column
+                    _transpose_8x8(start, source_stride, target + column * target_stride + 4 * row, target_stride)
+    for i in range(rows):
+        for j in range(tiled_width if i < tiled_rows else 0, width):
+            copy_bytes(target + j * target_stride + 4 * i, source + i * source_stride + 4 * j, 4)
+
+
+def transpose(x: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Write `x.T` to `out`. Both are float32 with contiguous rows, which may lie any distance apart."""
+    if out.shape != x.shape[::-1] or not (_has_float_rows(x) and _has_float_rows(out)):
+        raise ValueError(f"cannot transpose {x.dtype} {x.shape} into {out.dtype} {out.shape}")
+    _transpose(x.ctypes.data, x.strides[0], x.shape[0], x.shape[1], out.ctypes.data, out.strides[0])
+    return out
+
+
+def _has_float_rows(x: np.ndarray) -> bool:
+    return x.dtype == np.float32 and (x.strides[1] == 4 or x.shape[1] <= 1 or not x.size)
+
+
+def row_major(x: np.ndarray) -> np.ndarray:
+    """A float32 matrix as a read-only C-contiguous one, copied only if it must be."""
+    if not x.flags.c_contiguous and _has_float_rows(x.T):
+        x = transpose(x.T, np.empty(x.shape, np.float32))
+    return frozen(np.ascontiguousarray(x))
+
+
+@kernel
+def scatter_columns(values: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
+    """`out[:, columns] = values`."""
+    for i in range(values.shape[0]):
+        for j in range(len(columns)):
+            out[i, np.uint64(columns[j])] = values[i, j]
+
+
+def row_addresses(packed: np.ndarray) -> np.ndarray:
+    """The address of each row of a C-contiguous uint8 matrix."""
+    return packed.ctypes.data + np.arange(len(packed), dtype=np.int64) * packed.shape[1]
+
+
+@kernel
+def prefetch_row(addresses: np.ndarray, row: int, size: int) -> None:
+    """Start loading the first `size` bytes of a row that comes a little after `row`."""
+    start = addresses[min(row + PREFETCH_ROWS, len(addresses) - 1)]
+    for line in range(start & -64, start + size, 64):
+        prefetch(line)
+
+
+@kernel
+def _gather_bytes(addresses: np.ndarray, out: np.ndarray) -> None:
+    size = out.shape[1]
+    for i in range(len(addresses)):
+        prefetch_row(addresses, i, size)
+        copy_bytes(address_of(out) + i * size, addresses[i], size)
+
+
+def gather_bytes(addresses: np.ndarray, size: int) -> np.ndarray:
+    """The `size` bytes at each address, as uint8 `[rows, size]`."""
+    out = np.empty((len(addresses), size), np.uint8)
+    _gather_bytes(addresses, out)
+    return out

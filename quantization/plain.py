@@ -1,0 +1,69 @@
+"""Fits and statistics as plain data: a JSON tree whose arrays are kept beside it by name."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+_ARRAY = "$array"
+
+
+class Plain:
+    """A dataclass whose fields are JSON values and arrays. One with richer fields overrides `from_plain`."""
+
+    def to_plain(self) -> dict[str, Any]:
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        return {field.name: _to_plain(getattr(self, field.name)) for field in fields}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> Self:
+        return cls(**plain)
+
+
+def _to_plain(value: Any) -> Any:
+    if isinstance(value, Plain):
+        return value.to_plain()
+    if isinstance(value, Mapping):
+        return {key: _to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_to_plain(item) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def split_arrays(tree: Any) -> tuple[Any, dict[str, np.ndarray]]:
+    """Replace each array by `{"$array": name}`, where the name is its dotted path, and return them apart."""
+    arrays: dict[str, np.ndarray] = {}
+
+    def visit(node: Any, path: tuple[str, ...]) -> Any:
+        if isinstance(node, np.ndarray):
+            arrays[".".join(path)] = node
+            return {_ARRAY: ".".join(path)}
+        if isinstance(node, Mapping):
+            return {key: visit(item, (*path, key)) for key, item in node.items()}
+        if isinstance(node, list):
+            return [visit(item, (*path, str(index))) for index, item in enumerate(node)]
+        return node
+
+    return visit(tree, ()), arrays
+
+
+def join_arrays(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    """The inverse of `split_arrays`."""
+    if isinstance(tree, dict):
+        if set(tree) == {_ARRAY}:
+            return arrays[tree[_ARRAY]]
+        return {key: join_arrays(item, arrays) for key, item in tree.items()}
+    return [join_arrays(item, arrays) for item in tree] if isinstance(tree, list) else tree
+
+
+def checked_array(name: str, value: Any, dtype: type, *shape: int | None) -> np.ndarray:
+    """`value` as a read-only contiguous array that a kernel may trust. `None` in the shape is any length."""
+    array = np.asarray(value)
+    if np.issubdtype(dtype, np.integer) and array.size and array.dtype.kind not in "iub":
+        raise ValueError(f"{name} must hold integers, not {array.dtype}")
+    array = np.array(array, dtype, order="C")
+    if array.ndim != len(shape) or any(want not in (None, got) for want, got in zip(shape, array.shape, strict=True)):
+        raise ValueError(f"{name} has shape {array.shape}, expected {shape}")
+    array.flags.writeable = False
+    return array

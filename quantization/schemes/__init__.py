@@ -1,0 +1,1 @@
+"""The built-in schemes. Each module lists its own in `SCHEMES`."""
