@@ -172,7 +172,9 @@ class Codec(Plain):
         out = np.empty((len(packed), self.width), np.float32)
         for segment, span in zip(self.segments, self.spans, strict=True):
             values = segment.reference_decode(packed[:, span])
-            out[:, segment.columns] = np.where(values, np.nan, out[:, segment.columns]) if segment is self.mask else values
+            out[:, segment.columns] = (
+                np.where(values, np.nan, out[:, segment.columns]) if segment is self.mask else values
+            )
         return out
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .jit import kernel
+from .jit import i64, kernel
 from .sketch import key_floats
 
 # Values this many interquartile ranges from the median are outliers, if they are at most this share of the rows.
@@ -136,7 +136,7 @@ def moments_below(table: np.ndarray, at: int, edge: float) -> tuple[int, float, 
 @kernel
 def squared_error(table: np.ndarray, levels: np.ndarray) -> float:
     """The summed squared error of rounding a `Distribution.table` to ascending levels, given around its mean."""
-    at = np.int64(0)
+    at = i64(0)
     error = count = first = second = 0.0
     for k in range(len(levels)):
         if k + 1 < len(levels):

@@ -68,7 +68,9 @@ def _limits(width: int, features: np.ndarray, coding: Coding) -> np.ndarray:
     return limits
 
 
-def fit(x: Any, scheme: str = "clip", bits: int | None = None, *, names: list[str] | None = None, **options: Any) -> Codec:
+def fit(
+    x: Any, scheme: str = "clip", bits: int | None = None, *, names: list[str] | None = None, **options: Any
+) -> Codec:
     """Fit a codec to `[rows, features]`, with the result that the pipeline gives for the same rows.
 
     `options` are those of `FitOptions`. The matrix counts as one vector column `x`, whose features the options may

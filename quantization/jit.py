@@ -4,7 +4,7 @@ Kernels check no bounds: the Python function that calls one validates every shap
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -12,7 +12,11 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic as _intrinsic
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+Kernel = Callable[..., Any]
+
+# Casts for kernels, where machine integers and Python's mix freely.
+i64: Any = np.int64
+u32: Any = np.uint32
 
 I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 LANES = 8
@@ -23,20 +27,20 @@ INTS = ir.VectorType(I32, LANES)
 PREFETCH_ROWS = 16
 
 
-def _compile(function: _Function, **flags: Any) -> _Function:
+def _compile(function: Kernel, **flags: Any) -> Kernel:
     flags.update(nogil=True, error_model="numpy")
     try:
-        return cast(_Function, numba.njit(cache=True, **flags)(function))
+        return cast(Kernel, numba.njit(cache=True, **flags)(function))
     except RuntimeError:  # Neither the install nor the home folder is writable, so there is nowhere to cache.
-        return cast(_Function, numba.njit(**flags)(function))
+        return cast(Kernel, numba.njit(**flags)(function))
 
 
-def kernel(function: _Function) -> _Function:
+def kernel(function: Kernel) -> Kernel:
     """Compile with strict IEEE arithmetic, so that every machine gets the same bits."""
     return _compile(function)
 
 
-def summing_kernel(function: _Function) -> _Function:
+def summing_kernel(function: Kernel) -> Kernel:
     """Compile with sums in any order. The last digits vary by machine, so only reports may depend on them."""
     return _compile(function, fastmath={"reassoc", "nsz"})
 

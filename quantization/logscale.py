@@ -49,7 +49,9 @@ def log_levels(values: Distribution, bits: int, settings: FeatureSettings) -> Lo
     levels[np.abs(levels) < grid.step * 1e-6] = 0
     low, high = back(np.array([grid.low, grid.high])).tolist()
     slack = 2e-7  # The way there and back may move an end by a float32 step.
-    return LogLevels(back(levels), back((levels[:-1] + levels[1:]) / 2), low - abs(low) * slack, high + abs(high) * slack)
+    return LogLevels(
+        back(levels), back((levels[:-1] + levels[1:]) / 2), low - abs(low) * slack, high + abs(high) * slack
+    )
 
 
 def log_scale_would_help(values: Distribution, bits: int, lost_share: float) -> bool:

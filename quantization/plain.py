@@ -1,6 +1,8 @@
 """Fits and statistics as plain data: a JSON tree whose arrays are kept beside it by name."""
 
 import dataclasses
+import io
+import json
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -55,6 +57,28 @@ def join_arrays(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             return arrays[tree[_ARRAY]]
         return {key: join_arrays(item, arrays) for key, item in tree.items()}
     return [join_arrays(item, arrays) for item in tree] if isinstance(tree, list) else tree
+
+
+def pack_arrays(arrays: Mapping[str, np.ndarray]) -> bytes:
+    """An uncompressed .npz file."""
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)  # type: ignore[arg-type]
+    return buffer.getvalue()
+
+
+def unpack_arrays(data: bytes) -> Mapping[str, np.ndarray]:
+    return np.load(io.BytesIO(data), allow_pickle=False)
+
+
+def to_bytes(plain: Mapping[str, Any]) -> bytes:
+    """One .npz file, with the JSON tree as its member `json`."""
+    tree, arrays = split_arrays(plain)
+    return pack_arrays({"json": np.frombuffer(json.dumps(tree).encode(), np.uint8), **arrays})
+
+
+def from_bytes(data: bytes) -> Any:
+    arrays = unpack_arrays(data)
+    return join_arrays(json.loads(arrays["json"].tobytes()), arrays)
 
 
 def checked_array(name: str, value: Any, dtype: type, *shape: int | None) -> np.ndarray:

@@ -78,7 +78,9 @@ def _class_means(values: Distribution, keep_zero: bool) -> tuple[float, float]:
         split = (gain_below + gain_above).argmax()
         return origin + below[split], origin + above[split]
     gain_below, gain_above = gain_below * (below < 0), gain_above * (above > 0)
-    return (below[gain_below.argmax()], 0.0) if gain_below.max() > gain_above.max() else (0.0, above[gain_above.argmax()])
+    return (
+        (below[gain_below.argmax()], 0.0) if gain_below.max() > gain_above.max() else (0.0, above[gain_above.argmax()])
+    )
 
 
 def _lattice(values: Distribution, top: int) -> Grid | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .codec import Codec
 from .errors import ConfigError, did_you_mean, listing
 from .features import FeatureStats
 from .forms import Segment
@@ -73,6 +74,10 @@ class Scheme(ABC):
 
     @abstractmethod
     def fit(self, request: FitRequest) -> Coding: ...
+
+    def companions(self, codec: Codec, edges: bool) -> dict[str, str]:
+        """Text files by name that another project's reader expects beside the output. `edges` marks an edge table."""
+        return {}
 
     def from_params(self, width: int, **params: Any) -> Coding:
         """Segments for features 0 to `width` from given parameters, with no data."""

@@ -88,7 +88,9 @@ class Affine(Segment):
 
 
 @kernel
-def _round(x: np.ndarray, offset: np.ndarray, inverse: np.ndarray, zero: np.ndarray, top: float, out: np.ndarray) -> None:
+def _round(
+    x: np.ndarray, offset: np.ndarray, inverse: np.ndarray, zero: np.ndarray, top: float, out: np.ndarray
+) -> None:
     for i in range(len(x)):
         for j in range(len(offset)):
             position = np.rint((x[i, j] - offset[j]) * inverse[j]) + zero[j]

@@ -1,0 +1,59 @@
+# Every target sets up what it needs. PYTHON is the interpreter to build the environment from.
+PYTHON ?= python3
+BIN := .venv/bin
+UV := .tools/bin/uv
+READY := .venv/.ready
+EXTRAS := torch pyg onnx gcp aws
+FOLDERS := pipeline transforms reader storage quantization
+export UV_SYSTEM_CERTS := 1
+
+.PHONY: setup demo test test-slow lint format bench constraints
+
+setup: $(READY)
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet --constraint constraints.txt uv
+
+$(BIN)/python: | $(UV)
+	$(UV) venv --quiet --seed --python .tools/bin/python .venv
+
+$(READY): pyproject.toml setup.py constraints.txt | $(BIN)/python
+	$(UV) pip install --quiet --python .venv --compile-bytecode --constraint constraints.txt \
+		--editable . --requirements pyproject.toml $(addprefix --extra ,$(EXTRAS)) --group dev
+	touch $@
+
+demo: $(READY)
+	$(BIN)/featpack demo
+
+test: $(READY)
+	$(BIN)/pytest -q -n auto
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -n auto -m slow
+
+# Static tools cannot follow setup.py's mapping, so they get the folders linked into one package.
+build/typing/featpack:
+	mkdir -p $@
+	touch $@/__init__.py
+	for folder in $(FOLDERS); do ln -sfn ../../../$$folder $@/$$folder; done
+
+lint: $(READY) build/typing/featpack
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd build/typing && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p featpack
+	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# Pins what is missing from constraints.txt and keeps the other pins.
+constraints: | $(UV)
+	echo 'torch==2.13.0' | $(UV) pip compile --quiet --no-header --no-annotate --python .venv pyproject.toml \
+		$(addprefix --extra ,$(EXTRAS)) --group dev --constraint - --output-file constraints.txt
+
+include $(wildcard mk/*.mk)

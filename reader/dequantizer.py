@@ -1,0 +1,91 @@
+"""The module that turns packed bytes back into floats."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..quantization import Codec, ConfigError, PackedShapeError
+from ..quantization.plain import from_bytes, to_bytes
+from .forms import Constants, Decoder
+
+
+class Dequantizer(Constants):
+    """uint8 `[..., bytes]` to `[..., width]` floats, on the input's device.
+
+    `fill` replaces missing values: a number, or one per feature. The result has `dtype`; converting the module
+    changes neither that nor its parameters. Its state dict holds the whole codec.
+    """
+
+    def __init__(self, codec: Codec, *, dtype: torch.dtype = torch.float32, fill: Any = None) -> None:
+        super().__init__()
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise ConfigError(f"dtype must be a floating-point type such as torch.float16, not {dtype!r}")
+        self.dtype = dtype
+        self._build(codec, fill)
+
+    def _build(self, codec: Codec, fill: Any) -> None:
+        try:
+            self.fill = None if fill is None else np.broadcast_to(np.asarray(fill, np.float32), codec.width).copy()
+        except ValueError:
+            raise ConfigError(f"fill must be a number or {codec.width} numbers, not {fill!r}") from None
+        self.codec, self.width, self.bytes_per_row = codec, codec.width, codec.bytes_per_row
+        self.decoders = torch.nn.ModuleList(Decoder.of(segment) for segment in codec.segments)
+        self._spans = [(span.start, span.stop) for span in codec.spans]
+        self._masked, self._filled = codec.mask is not None, fill is not None
+        stored = np.concatenate([segment.columns for segment in codec.segments if segment is not codec.mask])
+        self._shuffled = not np.array_equal(stored, np.arange(codec.width))
+        flag_of = np.zeros(codec.width, np.int64)  # Flag 0 is never set.
+        if codec.mask:
+            flag_of[codec.mask.columns] = 1 + np.arange(len(codec.mask.columns))
+        self.hold(order=np.argsort(stored), flag_of=flag_of, filler=np.zeros(0) if self.fill is None else self.fill)
+
+    def forward(self, packed: torch.Tensor) -> torch.Tensor:
+        if not isinstance(packed, torch.Tensor):
+            raise PackedShapeError(f"packed rows must be a uint8 tensor, got {type(packed).__name__}")
+        if packed.dtype != torch.uint8 or packed.ndim == 0 or packed.shape[-1] != self.bytes_per_row:
+            self.codec.check_packed(tuple(packed.shape), str(packed.dtype).removeprefix("torch."))
+        if not _in_plain_memory(packed):
+            return self.decode_in_torch(packed)
+        values = torch.empty((*packed.shape[:-1], self.width), dtype=torch.float32, device="cpu")
+        self.codec.decode(packed.numpy(), values.numpy())
+        return self.finish(values)
+
+    def decode_in_torch(self, packed: torch.Tensor) -> torch.Tensor:
+        """`forward` in torch operations alone, as it runs on an accelerator or under `torch.compile`."""
+        rows = packed.unsqueeze(0).flatten(0, -2)
+        parts = [decode(rows[:, start:stop]) for decode, (start, stop) in zip(self.decoders, self._spans, strict=True)]
+        flags = parts.pop() if self._masked else None
+        values = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+        if self._shuffled:
+            values = values[:, self.integers("order", rows)]
+        if flags is not None:
+            missing = torch.nn.functional.pad(flags, (1, 0))[:, self.integers("flag_of", rows)]
+            values = values.masked_fill(missing, torch.nan)
+        return self.finish(values.reshape(*packed.shape[:-1], self.width))
+
+    def finish(self, values: torch.Tensor) -> torch.Tensor:
+        """Apply `fill` and `dtype` to decoded float32 values."""
+        if self._filled:
+            values = torch.where(values.isnan(), self.floats("filler", values), values)
+        return values.to(self.dtype)
+
+    def get_extra_state(self) -> torch.Tensor:
+        state = to_bytes({"codec": self.codec.to_plain(), "fill": self.fill})
+        return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        plain, device = from_bytes(state.cpu().numpy().tobytes()), self.get_buffer("order").device
+        self._build(Codec.from_plain(plain["codec"]), plain["fill"])
+        self.to(device)
+
+    def extra_repr(self) -> str:
+        return f"{self.codec.scheme}, {self.bytes_per_row} bytes -> {self.width} features"
+
+
+def _in_plain_memory(packed: torch.Tensor) -> bool:
+    """Whether the compiled kernels may read the tensor: it is on the CPU, and nothing is recording operations."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    wrapped = type(packed) is not torch.Tensor or torch._C._functorch.is_functorch_wrapped_tensor(packed)
+    return packed.device.type == "cpu" and not wrapped
