@@ -63,7 +63,7 @@ class ClassCollector:
             self._clear(max(refusal, self._refusal))
             return None
         slots = np.array([self._slots.setdefault(label, len(self._slots)) for label in labels], np.int64)
-        limit = MAX_CELLS // self._width
+        limit = MAX_CELLS // max(self._width, 1)
         if len(self._slots) > limit:
             self._clear(f"it has too many classes (over {limit:,}, the limit for {self._width:,} features)")
             return None

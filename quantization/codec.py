@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -44,14 +45,14 @@ class Codec(Plain):
             self.fill = checked_array("fill", self.fill, np.float32, self.width)
         masks = [segment for segment in self.segments if isinstance(segment, Mask)]
         held = [segment.columns for segment in self.segments if not isinstance(segment, Mask)]
-        if not held or not np.array_equal(np.sort(np.concatenate(held)), np.arange(self.width)):
+        if not np.array_equal(np.sort(np.concatenate([[], *held])), np.arange(self.width)):
             raise ValueError(f"the segments must hold each of the {self.width} features exactly once")
         if masks not in ([], self.segments[-1:]) or any(not np.isin(m.columns, range(self.width)).all() for m in masks):
             raise ValueError("a codec has at most one mask, which comes last and covers features of the row")
         self.mask = masks[0] if masks else None
         ends = np.cumsum([segment.size for segment in self.segments]).tolist()
         self.spans = [slice(end - segment.size, end) for segment, end in zip(self.segments, ends, strict=True)]
-        self.bytes_per_row: int = ends[-1]
+        self.bytes_per_row: int = ends[-1] if ends else 0
         self._whole = [np.array_equal(segment.columns, np.arange(self.width)) for segment in self.segments]
 
     @classmethod
@@ -137,9 +138,9 @@ class Codec(Plain):
         packed = np.asarray(packed)
         self.check_packed(packed.shape, str(packed.dtype))
         out = output_array(out, (*packed.shape[:-1], self.width), np.float32)
-        rows = np.ascontiguousarray(packed).reshape(out.size // self.width, self.bytes_per_row)
+        rows = np.ascontiguousarray(packed).reshape(math.prod(packed.shape[:-1]), self.bytes_per_row)
         target = out if out.flags.c_contiguous else np.empty(out.shape, np.float32)
-        self.decode_at(row_addresses(rows), target.reshape(-1, self.width))
+        self.decode_at(row_addresses(rows), target.reshape(len(rows), self.width))
         if target is not out:
             out[...] = target
         return out
@@ -158,7 +159,7 @@ class Codec(Plain):
                 scatter_columns(values, segment.columns, out[rows])
 
     def _chunks(self, rows: int) -> Iterator[slice]:
-        step = max(_CHUNK_VALUES // self.width, 256)
+        step = max(_CHUNK_VALUES // max(self.width, 1), 256)
         return (slice(start, start + step) for start in range(0, rows, step))
 
     def reference_encode(self, x: Any) -> np.ndarray:

@@ -65,7 +65,7 @@ class DamageMeter:
             raise ValueError(f"{len(packed)} packed rows for a matrix of shape {x.shape}")
         x = row_major(x)
         if labels is None:
-            step = max(_CHUNK_VALUES // self._codec.width, 256)
+            step = max(_CHUNK_VALUES // max(self._codec.width, 1), 256)
             for start in range(0, len(x), step):
                 self._compare(x[start : start + step], self._codec.decode(packed[start : start + step]))
             return

@@ -42,14 +42,14 @@ def match_names(option: str, patterns: Iterable[str], names: Sequence[str], noun
 
 @dataclass(frozen=True)
 class Layout:
-    """The feature columns in the model's order."""
+    """The feature columns in the model's order. A table of edges or of sparse features may have none."""
 
     columns: tuple[Column, ...]
 
     def __post_init__(self) -> None:
-        if not 0 < self.width <= MAX_FEATURES:
+        if self.width > MAX_FEATURES:
             raise ConfigError(
-                f"there are {self.width:,} features; a table takes 1 to {MAX_FEATURES:,}. "
+                f"there are {self.width:,} features; a table takes at most {MAX_FEATURES:,}. "
                 "Name the ones to pack with --features."
             )
 

@@ -23,6 +23,8 @@ def float_matrix(x: Any, width: int | None = None) -> np.ndarray:
     values = np.ma.filled(x.astype(np.float64), np.nan) if isinstance(x, np.ma.MaskedArray) else np.asarray(x)
     if values.ndim != 2 or width not in (None, values.shape[1]):
         raise ConfigError(f"expected a matrix of shape [rows, {width or 'features'}], got {list(values.shape)}")
+    if width is None and not values.shape[1]:
+        raise ConfigError("the matrix has no features")
     if values.dtype.kind not in "fiub":
         raise ConfigError(f"expected a matrix of numbers, got {values.dtype}")
     return as_float32(values)

@@ -112,8 +112,10 @@ def _gather_bytes(addresses: np.ndarray, out: np.ndarray) -> None:
         copy_bytes(address_of(out) + i * size, addresses[i], size)
 
 
-def gather_bytes(addresses: np.ndarray, size: int) -> np.ndarray:
+def gather_bytes(addresses: np.ndarray, size: int, out: np.ndarray | None = None) -> np.ndarray:
     """The `size` bytes at each address, as uint8 `[rows, size]`."""
-    out = np.empty((len(addresses), size), np.uint8)
+    out = np.empty((len(addresses), size), np.uint8) if out is None else out
+    if out.shape != (len(addresses), size) or out.dtype != np.uint8 or not out.flags.c_contiguous:
+        raise ValueError(f"cannot gather {len(addresses)} rows of {size} bytes into {out.dtype} {out.shape}")
     _gather_bytes(addresses, out)
     return out

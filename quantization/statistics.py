@@ -77,7 +77,7 @@ class StatisticsCollector:
         self._width = layout.width
         self._classes: ClassCollector | None = None
         self._collectors: dict[str, Collector] = {"rows": _RowCollector(layout), **(extras or {})}
-        for first in range(0, layout.width, BLOCK_WIDTH):
+        for first in range(0, max(layout.width, 1), BLOCK_WIDTH):
             self._collectors[f"features_{first:05d}"] = FeatureCollector(first, min(BLOCK_WIDTH, layout.width - first))
 
     def add(self, x: np.ndarray, labels: Labels | None = None) -> None:

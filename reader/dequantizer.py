@@ -33,7 +33,7 @@ class Dequantizer(Constants):
         self.decoders = torch.nn.ModuleList(Decoder.of(segment) for segment in codec.segments)
         self._spans = [(span.start, span.stop) for span in codec.spans]
         self._masked, self._filled = codec.mask is not None, fill is not None
-        stored = np.concatenate([segment.columns for segment in codec.segments if segment is not codec.mask])
+        stored = np.concatenate([[], *(segment.columns for segment in codec.segments if segment is not codec.mask)])
         self._shuffled = not np.array_equal(stored, np.arange(codec.width))
         flag_of = np.zeros(codec.width, np.int64)  # Flag 0 is never set.
         if codec.mask:
@@ -56,7 +56,7 @@ class Dequantizer(Constants):
         rows = packed.unsqueeze(0).flatten(0, -2)
         parts = [decode(rows[:, start:stop]) for decode, (start, stop) in zip(self.decoders, self._spans, strict=True)]
         flags = parts.pop() if self._masked else None
-        values = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+        values = parts[0] if len(parts) == 1 else torch.cat(parts or [rows.float()], dim=1)
         if self._shuffled:
             values = values[:, self.integers("order", rows)]
         if flags is not None:

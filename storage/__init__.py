@@ -1,0 +1,30 @@
+"""Outputs on disk, and the files that they are made from. Needs neither Beam nor torch."""
+
+from .errors import (
+    DuplicateIdError,
+    FitMismatchError,
+    FormatVersionError,
+    ManifestError,
+    RowIndexError,
+    ShardError,
+    UnknownIdError,
+)
+from .fit import Fit
+from .manifest import Manifest
+from .output import Output, load_fit
+from .rowstore import RowStore
+
+__all__ = [
+    "DuplicateIdError",
+    "Fit",
+    "FitMismatchError",
+    "FormatVersionError",
+    "Manifest",
+    "ManifestError",
+    "Output",
+    "RowIndexError",
+    "RowStore",
+    "ShardError",
+    "UnknownIdError",
+    "load_fit",
+]

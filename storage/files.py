@@ -1,0 +1,165 @@
+"""The few operations that featpack needs of a place that holds files, and those of the local disk."""
+
+import contextlib
+import os
+import re
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+import xxhash
+
+from ..quantization.errors import ConfigError
+
+LOCK_SUFFIX = ".lock"
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
+
+
+@dataclass(frozen=True)
+class FileStat:
+    path: str
+    size: int
+    version: str
+    """Changes whenever the content does."""
+    modified: float
+    """Seconds since the epoch."""
+
+
+class FileSystem(ABC):
+    """Paths are absolute and use `/`. Failures are `OSError`s, and an absent file is a `FileNotFoundError`."""
+
+    @abstractmethod
+    def open(self, path: str) -> pa.NativeFile:
+        """For reading, with random access."""
+
+    @abstractmethod
+    def create(self, path: str) -> contextlib.AbstractContextManager[BinaryIO]:
+        """For writing. The file appears, whole, only if the block ends without an exception."""
+
+    @abstractmethod
+    def stat(self, path: str) -> FileStat | None:
+        """None for a folder or for nothing."""
+
+    @abstractmethod
+    def walk(self, folder: str) -> Iterator[FileStat]:
+        """Every file below a folder, at any depth. Nothing if there is no such folder."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Remove a file, if it is there."""
+
+    @abstractmethod
+    def move(self, source: str, target: str) -> None:
+        """The target appears whole before the source goes."""
+
+    @abstractmethod
+    def swap(self, path: str, expected: bytes | None, content: bytes) -> bool:
+        """Write a small file only if it still holds `expected` (None: is absent). Of racing writers one succeeds."""
+
+
+class LocalFileSystem(FileSystem):
+    def open(self, path: str) -> pa.NativeFile:
+        return pa.OSFile(path)
+
+    @contextlib.contextmanager
+    def create(self, path: str) -> Iterator[BinaryIO]:
+        target = Path(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        temporary = target.with_name(f".{secrets.token_hex(6)}.tmp")
+        try:
+            with temporary.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+    def stat(self, path: str) -> FileStat | None:
+        try:
+            found = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return None if os.path.isdir(path) else FileStat(path, found.st_size, str(found.st_mtime_ns), found.st_mtime)
+
+    def walk(self, folder: str) -> Iterator[FileStat]:
+        def refuse(error: OSError) -> None:  # A folder that cannot be listed would otherwise pass for an empty one.
+            if not isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise error
+
+        for parent, _, names in os.walk(folder, onerror=refuse, followlinks=True):
+            for path in (f"{parent}/{name}" for name in names):
+                if found := self.stat(path):
+                    yield found
+                elif os.path.islink(path):
+                    raise FileNotFoundError(f"{path} is a link to nothing")
+
+    def delete(self, path: str) -> None:
+        Path(path).unlink(missing_ok=True)
+
+    def move(self, source: str, target: str) -> None:
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(source, target)
+
+    def swap(self, path: str, expected: bytes | None, content: bytes) -> bool:
+        from filelock import FileLock  # It loads asyncio, which a reader has no other use for.
+
+        target = Path(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name(f".{target.name}{LOCK_SUFFIX}")):
+            if read_if_present(path) != expected:
+                return False
+            write_bytes(path, content)
+        return True
+
+
+_LOCAL = LocalFileSystem()
+
+
+def is_remote(path: str) -> bool:
+    return bool(_URL.match(path))
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """A user's path or URL in the form that the other functions take."""
+    text = os.fspath(path).removeprefix("file://")
+    return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text))
+
+
+def filesystem(path: str) -> FileSystem:
+    if is_remote(path):
+        raise ConfigError(f"{path}: featpack cannot reach this kind of URL. Use a local path.")
+    return _LOCAL
+
+
+def read_bytes(path: str) -> bytes:
+    with filesystem(path).open(path) as file:
+        return file.read()
+
+
+def read_if_present(path: str) -> bytes | None:
+    try:
+        return read_bytes(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def write_bytes(path: str, content: bytes) -> None:
+    with filesystem(path).create(path) as file:
+        file.write(content)
+
+
+def checksum(content: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(content)
+
+
+def file_checksum(path: str) -> str:
+    hasher = xxhash.xxh3_64()
+    with filesystem(path).open(path) as file:
+        while chunk := file.read_buffer(2**23):
+            hasher.update(chunk)
+    return hasher.hexdigest()

@@ -1,0 +1,80 @@
+"""Shards as Arrow IPC files, which can be memory-mapped, and as Parquet."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import BinaryIO
+
+import pyarrow as pa
+
+from .format import BatchWriter, ShardFormat, Stamp
+
+_ROW_GROUP_BYTES = 2**25
+
+
+class ArrowShards(ShardFormat):
+    name = "arrow"
+    suffix = ".arrow"
+
+    def writer(self, sink: BinaryIO, schema: pa.Schema, stamp: Stamp) -> AbstractContextManager[BatchWriter]:
+        return pa.ipc.new_file(sink, schema.with_metadata(stamp.metadata()))
+
+    def stamp(self, file: pa.NativeFile) -> Stamp:
+        return Stamp.of(pa.ipc.open_file(file).schema.metadata)
+
+    def read(self, file: pa.NativeFile, schema: pa.Schema, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+        if not reader.schema.equals(schema):
+            raise ValueError("its columns are not those that the manifest lists")
+        for index in range(reader.num_record_batches):
+            batch = reader.get_batch(index).select(columns)
+            batch.validate()
+            yield batch
+
+
+class _RowGroups:
+    """Gathers batches into row groups of a useful size."""
+
+    def __init__(self, writer: "pa.parquet.ParquetWriter") -> None:
+        self._writer = writer
+        self._batches: list[pa.RecordBatch] = []
+        self._bytes = 0
+
+    def write_batch(self, batch: pa.RecordBatch) -> None:
+        self._batches.append(batch)
+        self._bytes += batch.nbytes
+        if self._bytes >= _ROW_GROUP_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._batches:
+            self._writer.write_table(pa.Table.from_batches(self._batches))
+        self._batches, self._bytes = [], 0
+
+
+class ParquetShards(ShardFormat):
+    name = "parquet"
+    suffix = ".parquet"
+
+    @contextmanager
+    def writer(self, sink: BinaryIO, schema: pa.Schema, stamp: Stamp) -> Iterator[BatchWriter]:
+        import pyarrow.parquet as pq
+
+        repeating = [field.name for field in schema if not pa.types.is_fixed_size_binary(field.type)]
+        options = {"use_dictionary": repeating, "write_statistics": repeating, "write_page_checksum": True}
+        with pq.ParquetWriter(sink, schema.with_metadata(stamp.metadata()), compression="zstd", **options) as writer:
+            groups = _RowGroups(writer)
+            yield groups
+            groups.flush()
+
+    def stamp(self, file: pa.NativeFile) -> Stamp:
+        import pyarrow.parquet as pq
+
+        return Stamp.of(pq.read_schema(file).metadata)
+
+    def read(self, file: pa.NativeFile, schema: pa.Schema, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        import pyarrow.parquet as pq
+
+        wanted = pa.schema([schema.field(name) for name in columns])
+        reader = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+        for batch in reader.iter_batches(16_384, columns=columns, use_threads=False):
+            yield batch.select(columns).cast(wanted) if columns else batch

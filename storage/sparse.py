@@ -1,0 +1,182 @@
+"""Sparse features: exact indices, and values under one pooled codec. They are never made dense."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..quantization.codec import Codec
+from ..quantization.errors import BadValueError, ConfigError, did_you_mean
+from ..quantization.features import FeatureCollector, FeatureStats
+from ..quantization.fitting import fit_statistics
+from ..quantization.layout import Column, Layout
+from ..quantization.options import FitOptions
+from ..quantization.plain import Plain
+from ..quantization.statistics import RowCounts, Statistics
+from ..quantization.summary import Summary
+from .columns import is_numeric, is_vector, item_type, plain_array, plain_type, to_floats
+
+MAX_INDEX = 2**31 - 1
+
+
+class SparseRows(NamedTuple):
+    """Compressed rows: row `i` has the entries `offsets[i]:offsets[i + 1]`. `size` is the dimension."""
+
+    offsets: np.ndarray
+    indices: np.ndarray
+    values: np.ndarray
+    size: int
+
+
+def source_columns(name: str, schema: pa.Schema) -> list[str]:
+    """The input columns of a sparse feature: one struct or map, or a list of indices and one of values."""
+    if name in schema.names:
+        kind = plain_type(schema.field(name).type)
+        if pa.types.is_map(kind):
+            return _checked(name, [name], pa.list_(kind.key_type), pa.list_(kind.item_type))
+        if pa.types.is_struct(kind) and {"indices", "values"} <= set(kind.names):
+            return _checked(name, [name], kind.field("indices").type, kind.field("values").type)
+    for joint in "._":
+        pair = [f"{name}{joint}indices", f"{name}{joint}values"]
+        if set(pair) <= set(schema.names):
+            return _checked(name, pair, *(schema.field(column).type for column in pair))
+    raise ConfigError(
+        f"--sparse: {name!r} must be a Spark vector, a struct of `indices` and `values`, a map, or the two list "
+        f"columns {name}_indices and {name}_values.{'' if name in schema.names else did_you_mean(name, schema.names)}"
+    )
+
+
+def _checked(name: str, columns: list[str], indices: pa.DataType, values: pa.DataType) -> list[str]:
+    if not (
+        is_vector(indices) and pa.types.is_integer(item_type(indices)) and is_vector(values) and is_numeric(values)
+    ):
+        raise ConfigError(f"--sparse: {name!r} needs lists of integers and of numbers, not {indices} and {values}.")
+    return columns
+
+
+def _lengths(lists: pa.Array) -> np.ndarray:
+    return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+
+
+def read_sparse(batch: pa.RecordBatch, name: str, size: int | None = None) -> tuple[SparseRows, list[BadValueError]]:
+    """A batch's entries and its unusable rows. A null row has no entries. `size` is the fit's dimension, if known."""
+    arrays = [plain_array(batch.column(column)) for column in source_columns(name, batch.schema)]
+    if pa.types.is_map(arrays[0].type):
+        entries = arrays[0].cast(pa.list_(pa.struct([arrays[0].type.key_field, arrays[0].type.item_field])))
+        offsets = np.r_[0, np.cumsum(_lengths(entries))]
+        arrays = [pa.LargeListArray.from_arrays(offsets, part) for part in entries.flatten().flatten()]
+    names = arrays[0].type.names if len(arrays) == 1 else ["indices", "values"]
+    fields = dict(zip(names, arrays[0].flatten() if len(arrays) == 1 else arrays, strict=True))
+    lengths, index_lengths = _lengths(fields["values"]), _lengths(fields["indices"])
+    offsets, owner = np.r_[0, np.cumsum(lengths)], np.repeat(np.arange(len(batch)), lengths)
+    # Spark marks a dense row with type 1, and gives it neither indices nor a size.
+    dense = fields["type"].fill_null(0).to_numpy() == 1 if "type" in fields else np.zeros(len(batch), bool)
+    listed = ~dense & (lengths == index_lengths)
+    indices = np.arange(len(owner)) - offsets[owner]
+    indices[listed[owner]] = fields["indices"].filter(listed).flatten().cast(pa.int64(), safe=False).fill_null(-1)
+    values, _ = to_floats(fields["values"].flatten())
+    stated = fields["size"].fill_null(0).to_numpy().astype(np.int64) if "size" in fields else np.zeros_like(lengths)
+    limits = np.minimum(np.where(stated > 0, stated, MAX_INDEX + 1), MAX_INDEX + 1 if size is None else size)
+    problems = {
+        row: f"it has {index_lengths[row]} indices and {lengths[row]} values."
+        for row in np.flatnonzero(~listed & ~dense)
+    }
+    for entry in np.flatnonzero((indices < 0) | (indices >= limits[owner])):
+        advice = " Set the dimension with sparse_size when fitting." if size is not None else ""
+        problems.setdefault(
+            owner[entry],
+            f"the index {indices[entry]} is not below the dimension {limits[owner[entry]]:,} and from 0 up.{advice}",
+        )
+    for entry in np.flatnonzero(~np.isfinite(values)):
+        problems.setdefault(
+            owner[entry], f"the value at index {indices[entry]} is missing or beyond float32. Leave the entry out."
+        )
+    rows = SparseRows(offsets, indices, values, int(max(stated.max(initial=0), indices.max(initial=-1) + 1)))
+    return rows, [BadValueError(int(row), name, problem) for row, problem in problems.items()]
+
+
+@dataclass(eq=False)
+class SparseStats(Summary):
+    kind = "sparse"
+    values: FeatureStats
+    size: int
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "SparseStats":
+        return cls(FeatureStats.from_plain(plain["values"]), plain["size"])
+
+    def merge(self, other: "SparseStats") -> "SparseStats":
+        return SparseStats(self.values.merge(other.values), max(self.size, other.size))
+
+
+class SparseCollector:
+    def __init__(self) -> None:
+        self._values, self._size = FeatureCollector(0, 1), 0
+
+    def add(self, rows: SparseRows) -> None:
+        self._values.add(rows.values[:, None])
+        self._size = max(self._size, rows.size)
+
+    def result(self) -> SparseStats:
+        return SparseStats(self._values.result(), self._size)
+
+
+@dataclass(eq=False)
+class SparseFit(Plain):
+    """A shard has the columns `<name>.indices` and `<name>.codes`: each row's codes, first in the highest bits."""
+
+    name: str
+    size: int
+    bits: int
+    codec: Codec
+    """For a single column, whose one byte has the code in its highest `bits`."""
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "SparseFit":
+        return cls(**{**plain, "codec": Codec.from_plain(plain["codec"])})
+
+    @classmethod
+    def fitted(cls, name: str, stats: SparseStats, bits: int, log_scale: bool, size: int | None) -> "SparseFit":
+        parts = {"rows": RowCounts(1, np.zeros(0, np.int64)), "features_0": stats.values}
+        options = FitOptions(scheme="clip", bits=bits, log_scale=["values"] * log_scale)
+        return cls(
+            name, size or stats.size, bits, fit_statistics(Statistics(parts), Layout((Column("values"),)), options)
+        )
+
+    @staticmethod
+    def fields(name: str) -> list[pa.Field]:
+        return [pa.field(f"{name}.indices", pa.list_(pa.int32())), pa.field(f"{name}.codes", pa.binary())]
+
+    def _places(self, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Where each row's bytes start, and each entry's byte and its distance from that byte's top."""
+        lengths = np.diff(offsets)
+        starts = np.r_[0, np.cumsum((lengths * self.bits + 7) // 8)]
+        bit = np.repeat(8 * starts[:-1] - self.bits * offsets[:-1], lengths) + self.bits * np.arange(offsets[-1])
+        return starts, bit >> 3, (bit & 7).astype(np.uint8)
+
+    def encode(self, rows: SparseRows) -> list[pa.Array]:
+        """The two shard columns."""
+        starts, byte, shift = self._places(rows.offsets)
+        codes = self.codec.encode(rows.values[:, None])[:, 0]
+        data = np.bincount(byte, codes >> shift, minlength=starts[-1]).astype(np.uint8)
+        buffers = [None, pa.py_buffer(starts), pa.py_buffer(data)]
+        return [
+            pa.ListArray.from_arrays(pa.array(rows.offsets, pa.int32()), pa.array(rows.indices, pa.int32())),
+            pa.Array.from_buffers(pa.large_binary(), len(starts) - 1, buffers).cast(pa.binary()),
+        ]
+
+    def decode(self, columns: pa.RecordBatch | pa.Table) -> SparseRows:
+        """From rows of a shard that include the two columns."""
+        indices, codes = (plain_array(columns.column(field.name)) for field in self.fields(self.name))
+        offsets = np.r_[0, np.cumsum(_lengths(indices))]
+        starts, byte, shift = self._places(offsets)
+        codes = codes.cast(pa.large_binary())
+        bounds = np.frombuffer(codes.buffers()[1], np.int64, len(codes) + 1, 8 * codes.offset)
+        if not np.array_equal(bounds - bounds[0], starts):
+            raise BadValueError(int((bounds - bounds[0] != starts).argmax()) - 1, self.name, "the codes are damaged.")
+        data = np.frombuffer(codes.buffers()[2] or b"", np.uint8)[bounds[0] :]
+        values = self.codec.decode((data[byte] << shift)[:, None])[:, 0]
+        return SparseRows(offsets, indices.flatten().to_numpy().astype(np.int64), values, self.size)
