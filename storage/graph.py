@@ -1,0 +1,96 @@
+"""From the ids at the ends of edges to the row numbers of their nodes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from ..quantization.errors import ConfigError, DataError, listing
+from .columns import plain_array
+from .errors import UnknownIdError
+from .manifest import Edges
+from .output import Output
+from .rowstore import RowStore
+
+
+class UnknownNodeError(UnknownIdError):
+    """An edge starts or ends at a node that its node table does not have."""
+
+
+def node_table_names(output: Output) -> list[str]:
+    return [name for name, table in output.manifest.tables.items() if table.edges is None]
+
+
+def _edges(output: Output, name: str) -> Edges:
+    edges = output.table(name).entry.edges
+    if edges is None:
+        raise ConfigError(f"{output.folder}: {name!r} is not an edge table. Pack it with `src` and `dst`.")
+    return edges
+
+
+def _end_tables(output: Output, name: str) -> list[str | None]:
+    edges, nodes = _edges(output, name), node_table_names(output)
+    only = nodes[0] if len(nodes) == 1 else None
+    return [edges.src_table or only, edges.dst_table or only]
+
+
+def end_tables(output: Output, name: str) -> tuple[str, str]:
+    """The node tables at an edge table's source and destination. Where there is only one, it need not be named."""
+    source, destination = _end_tables(output, name)
+    if source is None or destination is None:
+        raise ConfigError(
+            f"{output.folder}: the edge table {name!r} does not say which nodes it joins. Pack it together with "
+            f"them, and set src_table and dst_table. The node tables are: {listing(node_table_names(output)) or 'none'}."
+        )
+    return source, destination
+
+
+def _node_rows(nodes: RowStore, ids: pa.Array) -> np.ndarray:
+    """The row of each id, or -1. A node table without ids is addressed by row number."""
+    if nodes.table.entry.id is not None:
+        return nodes.rows_of(ids, allow_unknown=True)
+    if not pa.types.is_integer(ids.type):
+        raise ConfigError(f"it has no ids, so an edge must give a row number, not {ids.type}.")
+    rows = ids.cast(pa.int64(), safe=False).fill_null(-1).to_numpy()
+    return np.where((rows >= 0) & (rows < len(nodes)), rows, -1)
+
+
+def _endpoints(output: Output, name: str, ends: list[tuple[str, str]]) -> Iterator[list[np.ndarray]]:
+    """For each batch of edges, the node rows of each `(column, node table)`."""
+    stores = {table: RowStore(output, table) for _, table in ends}
+    place, first = f"{output.folder}: edge table {name!r}", 0
+    for batch in output.table(name).all_batches(list(dict(ends))):
+        found = []
+        for column, table in ends:
+            ids = plain_array(batch.column(column))
+            try:
+                rows = _node_rows(stores[table], ids)
+            except ConfigError as error:
+                raise DataError(f"{place}, column {column!r} cannot refer to the table {table!r}: {error}") from None
+            for row in np.flatnonzero(rows < 0)[:1].tolist():
+                raise UnknownNodeError(
+                    f"{place}, row {first + row}, column {column!r}: unknown node {ids[row].as_py()!r}, which is not "
+                    f"in the table {table!r}. Add the node or remove the edge, and pack again."
+                )
+            found.append(rows)
+        yield found
+        first += len(batch)
+
+
+def edge_rows(output: Output, name: str) -> np.ndarray:
+    """int64 `[2, edges]`: each edge's source and destination as row numbers of their node tables, in table order."""
+    edges, (source, destination) = _edges(output, name), end_tables(output, name)
+    out, first = np.empty((2, output.table(name).entry.rows), np.int64), 0
+    for sources, destinations in _endpoints(output, name, [(edges.src, source), (edges.dst, destination)]):
+        out[0, first : first + len(sources)], out[1, first : first + len(sources)] = sources, destinations
+        first += len(sources)
+    return out
+
+
+def check_edges(output: Output, name: str) -> None:
+    """Raise `UnknownNodeError` for an edge to an absent node. An end with no node table has nothing to check."""
+    edges = _edges(output, name)
+    pairs = zip((edges.src, edges.dst), _end_tables(output, name), strict=True)
+    if (ends := [(column, table) for column, table in pairs if table]) and output.table(name).entry.rows:
+        for _ in _endpoints(output, name, ends):
+            pass
