@@ -1,5 +1,7 @@
 """Statistics, schemes and codecs on NumPy arrays. Needs neither Beam nor torch."""
 
+from . import subbyte
+from .block_tensor import BlockTensor
 from .codec import Codec, PackedShapeError
 from .errors import BadValueError, ConfigError, DataError, FeatpackError, GateError
 from .fitting import fit, fit_statistics, from_params
@@ -11,6 +13,7 @@ from .thresholds import Thresholds
 __all__ = [
     "Affine",
     "BadValueError",
+    "BlockTensor",
     "Codec",
     "Coding",
     "ConfigError",
@@ -28,4 +31,5 @@ __all__ = [
     "from_params",
     "register",
     "scheme_names",
+    "subbyte",
 ]

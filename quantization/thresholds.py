@@ -6,12 +6,18 @@ rule once, in NumPy, and the fit encodes by it without the scheme's code.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from .jit import kernel
+from .errors import ConfigError
 from .plain import Plain, checked_array
+from .ranking import Ranker, ranker
 from .sketch import float_keys, key_floats
+
+_BLOCK_VALUES = 2**15  # Few enough that a rule's temporaries stay in cache.
+_SIZES = np.r_[0, 10.0 ** np.arange(-40, -6, 8), 10.0 ** np.arange(-6, 6, 0.5), 10.0 ** np.arange(6, 39, 8), np.inf]
+_PROBES = np.r_[-_SIZES[::-1], _SIZES].astype(np.float32)
 
 
 @dataclass(eq=False)
@@ -27,7 +33,10 @@ class Thresholds(Plain):
     def __post_init__(self) -> None:
         self.edges = checked_array("edges", self.edges, np.float32, None)
         self.codes = checked_array("codes", self.codes, np.uint8, len(self.edges))
-        self._keys = float_keys(self.edges)
+        self._rankers: dict[bytes, Ranker] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Thresholds, (self.edges, self.codes)
 
     @classmethod
     def between(cls, edges: Sequence[np.ndarray]) -> "Thresholds":
@@ -51,16 +60,25 @@ class Thresholds(Plain):
         """Tabulate a rule by bisection over all float32 values.
 
         `rule` maps float32 `[rows, width]` to the rank of each value's level, and rank r is stored as `codes[r]`.
+        Ranks past either end count as that end. The rule must cope with any value but NaN, infinities included.
         """
-        ranks = np.arange(len(codes))[:, None]
-        lowest, highest = float_keys(np.array([-np.inf, np.inf])).tolist()
-        low, high = np.full((len(codes), width), lowest), np.full((len(codes), width), highest + 1)
+        edges, step = np.empty((len(codes), width), np.float32), max(_BLOCK_VALUES // width, 1)
         with np.errstate(all="ignore"):
-            for _ in range(32):
-                middle = np.minimum((low + high) // 2, highest)
-                reached = rule(key_floats(middle)) >= ranks
-                low, high = np.where(reached, low, middle + 1), np.where(reached, middle, high)
-        return cls(key_floats(high).T.reshape(-1), np.tile(codes, width))  # A rank that nothing reaches gets NaN.
+            for first in range(0, len(codes), step):
+                ranks = np.arange(first, min(first + step, len(codes)), dtype=np.float32)
+                edges[first : first + step] = _first_reaching(rule, ranks[:, None], width)
+            ranked = np.clip(rule(np.tile(_PROBES[:, None], width)).astype(np.float64), 0, len(codes) - 1)
+        for row, column in np.argwhere(~(np.diff(ranked, axis=0) >= 0))[:1]:
+            raise ConfigError(
+                f"a rounding rule's rank must never fall as the value rises, but in column {column} it is "
+                f"{ranked[row, column]:g} at {_PROBES[row]:g} and {ranked[row + 1, column]:g} at {_PROBES[row + 1]:g}"
+            )
+        edges[0] = -np.inf
+        return cls(edges.T.reshape(-1), np.tile(codes, width))
+
+    def repeated(self, times: int) -> "Thresholds":
+        """The same columns several times over."""
+        return Thresholds(np.tile(self.edges, times), np.tile(self.codes, times))
 
     def check(self, bits: np.ndarray) -> None:
         sizes = 1 << bits
@@ -69,31 +87,25 @@ class Thresholds(Plain):
 
     def apply(self, x: np.ndarray, bits: np.ndarray, out: np.ndarray) -> None:
         """Write the codes of C-contiguous float32 `[rows, columns]` to the first columns of `out`."""
-        _search(x.view(np.int32), bits, self._keys, self.codes, out)
+        if (widths := bits.tobytes()) not in self._rankers:
+            self.check(bits)
+            self._rankers[widths] = ranker(self.edges, self.codes, bits)
+        if x.dtype != np.float32 or x.shape[1] != len(bits) or len(out) != len(x) or out.shape[1] < len(bits):
+            raise ValueError(f"cannot code {x.dtype} {x.shape} as {len(bits)} columns of {out.shape}")
+        self._rankers[widths](x, out)
 
     def reference(self, x: np.ndarray, bits: np.ndarray) -> np.ndarray:
         """The same codes in plain NumPy."""
-        out, ends = np.empty(x.shape, np.uint8), np.cumsum(1 << bits)
+        out, ends, keys = np.empty(x.shape, np.uint8), np.cumsum(1 << bits), float_keys(self.edges)
         for j, (start, end) in enumerate(zip(ends - (1 << bits), ends, strict=True)):
-            out[:, j] = self.codes[start + np.searchsorted(self._keys[start + 1 : end], float_keys(x[:, j]), "right")]
+            out[:, j] = self.codes[start + np.searchsorted(keys[start + 1 : end], float_keys(x[:, j]), "right")]
         return out
 
 
-@kernel
-def _search(x: np.ndarray, bits: np.ndarray, edges: np.ndarray, codes: np.ndarray, out: np.ndarray) -> None:
-    """A binary search without branches, a step at a time over a run of rows so that the loads overlap."""
-    keys, found = np.empty(256, np.int64), np.empty(256, np.int64)
-    for first in range(0, len(x), len(keys)):
-        rows, start = min(len(keys), len(x) - first), 0
-        for j in range(len(bits)):
-            for i in range(rows):
-                value = np.int64(x[np.uint64(first + i), j])
-                keys[i], found[i] = (value ^ ((value >> 31) | 0x80000000)) & 0xFFFFFFFF, start
-            step = (1 << bits[j]) >> 1
-            while step:
-                for i in range(rows):
-                    found[i] += step & ~((keys[i] - np.int64(edges[np.uint64(found[i] + step)])) >> 63)
-                step >>= 1
-            for i in range(rows):
-                out[np.uint64(first + i), j] = codes[np.uint64(found[i])]
-            start += 1 << bits[j]
+def _first_reaching(rule: Callable[[np.ndarray], np.ndarray], ranks: np.ndarray, width: int) -> np.ndarray:
+    """The lowest float32 that reaches each rank in each column, or NaN if none does."""
+    lowest, highest = float_keys(np.array([-np.inf, np.inf]))
+    short = np.zeros((len(ranks), width), np.uint32)  # How many floats fall short, found from the top bit down.
+    for bit in np.uint32(1) << np.arange(31, -1, -1, dtype=np.uint32):
+        short |= (rule(key_floats(lowest + np.minimum(short + (bit - 1), highest - lowest))) < ranks) * bit
+    return key_floats(lowest + np.minimum(short, highest - lowest + 1))

@@ -1,0 +1,101 @@
+"""A tensor that stays block-quantized while its shape changes."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .errors import BadValueError, ConfigError, DataError
+from .fitting import from_params
+from .forms.block import BLOCK, block_format
+from .params import checked_shape
+
+
+class BlockTensor:
+    """Bytes of `q4_0`, `q8_0`, `q8_1` or `q2_0_t` blocks, and the shape of the values that they hold.
+
+    Blocks run over the values in row-major order. If the last dimension is no multiple of 32, its rows may instead be
+    `padded` to whole blocks, as featpack stores them; the size of `data` tells which. Every operation on the shape
+    shares `data`, a flat uint8 array.
+    """
+
+    def __init__(self, format: str, data: Any, shape: Sequence[int]) -> None:
+        block_size, self.format, self.shape = block_format(format).size, format, checked_shape(shape)
+        if not self.shape or not self.shape[-1]:
+            raise ConfigError(f"a block tensor needs a last dimension of 1 or more, not the shape {list(self.shape)}")
+        array = np.asarray(memoryview(data) if isinstance(data, bytes) else data)
+        if array.dtype != np.uint8:
+            raise DataError(f"blocks must be bytes or a uint8 array, got {array.dtype}")
+        self.data = np.ascontiguousarray(array).reshape(-1)
+        blocks, spare = divmod(math.prod(self.shape), BLOCK)
+        self.padded = bool(spare) or len(self.data) != blocks * block_size
+        padded_size = math.prod(self.shape[:-1]) * -(-self.shape[-1] // BLOCK) * block_size
+        if self.padded and len(self.data) != padded_size:
+            sizes = f"{padded_size}"
+            if not spare and self.shape[-1] % BLOCK:
+                sizes = f"{blocks * block_size} (or {padded_size} with padded rows)"
+            raise DataError(f"{format} values of shape {list(self.shape)} take {sizes} bytes, got {len(self.data)}")
+
+    @classmethod
+    def quantize(cls, x: Any, format: str, *, pad: bool = True) -> "BlockTensor":
+        """Encode an array. With `pad=False`, blocks run on from one row of the last dimension into the next."""
+        block_format(format)
+        x = np.asarray(x)
+        if not x.ndim or not x.shape[-1] or (not pad and x.size % BLOCK):
+            raise ConfigError(f"the shape {list(x.shape)} does not divide into blocks of {BLOCK} values")
+        width = x.shape[-1] if pad else BLOCK
+        try:
+            return cls(format, from_params(format, width).encode(x.reshape(-1, width)), x.shape)
+        except BadValueError as bad:
+            row, column = divmod(bad.row * width + int(bad.column), x.shape[-1])
+            raise BadValueError(row, column, bad.problem) from None
+
+    def dequantize(self) -> np.ndarray:
+        """The float32 values."""
+        codec = from_params(self.format, self.shape[-1] if self.padded else BLOCK)
+        return codec.decode(self.data.reshape(-1, codec.bytes_per_row)).reshape(self.shape)
+
+    def split_groups(self, groups: int) -> "BlockTensor":
+        """`[o, ...]` as `[groups, o / groups, ...]`."""
+        if not isinstance(groups, int | np.integer) or groups < 1 or self.shape[0] % groups:
+            raise ConfigError(f"the leading dimension {self.shape[0]} does not divide into {groups!r} equal groups")
+        part = (self.shape[0] // groups, *self.shape[1:])
+        self._check_whole_blocks(part)
+        return BlockTensor(self.format, self.data, (groups, *part))
+
+    def reshape(self, target: Sequence[int]) -> "BlockTensor":
+        """`[g, ...]` as `[g, m, k]`, where `m` is the target's first entry and `k` the product of the others."""
+        target = checked_shape(target)
+        if not target or len(self.shape) < 2 or math.prod(target) != math.prod(self.shape[1:]):
+            raise ConfigError(
+                f"cannot reshape {list(self.shape)} to the target {list(target)}, "
+                "which must hold as many values as the dimensions after the first"
+            )
+        k = math.prod(target[1:])
+        if self.padded and k != self.shape[-1]:
+            raise ConfigError(
+                f"rows of {self.shape[-1]} values are padded to whole blocks, so k cannot become {k}. "
+                "Reshape before quantizing, or quantize with pad=False."
+            )
+        if not self.padded and k % BLOCK:
+            raise ConfigError(f"k must be a multiple of {BLOCK}, but the target {list(target)} makes it {k}")
+        return BlockTensor(self.format, self.data, (self.shape[0], target[0], k))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: int) -> "BlockTensor":
+        """One entry of the leading dimension, such as a group."""
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"index {index} is outside the leading dimension of {len(self)}")
+        self._check_whole_blocks(self.shape[1:])
+        return BlockTensor(self.format, self.data.reshape(len(self), -1)[index], self.shape[1:])
+
+    def __repr__(self) -> str:
+        return f"BlockTensor({self.format!r}, shape={self.shape}, padded={self.padded})"
+
+    def _check_whole_blocks(self, part: tuple[int, ...]) -> None:
+        if part[-1:] != self.shape[-1:] if self.padded else math.prod(part) % BLOCK:
+            raise ConfigError(f"parts of shape {list(part)} would cut through the blocks of {self!r}")

@@ -1,0 +1,30 @@
+"""The torch decoder of blocks with a scale each."""
+
+import numpy as np
+import torch
+
+from ...quantization.forms.block import Block
+from .decoder import Decoder
+
+
+class BlockDecoder(Decoder):
+    form = "block"
+
+    def __init__(self, segment: Block) -> None:
+        super().__init__()
+        spec, self.width = segment.spec, len(segment.columns)
+        self.size, self.header, self.bits, self.zero = spec.size, spec.header, spec.bits, spec.zero
+        # A look-up reads the scale from any byte offset, and keeps float16 out of the traced graph.
+        self.hold(halves=np.arange(2**16, dtype=np.uint16).view(np.float16))
+
+    def forward(self, packed: torch.Tensor) -> torch.Tensor:
+        blocks = packed.unflatten(1, (packed.shape[1] // self.size, self.size))
+        scale = self.floats("halves", packed)[blocks[..., :1].long() | blocks[..., 1:2].long() << 8]
+        data = blocks[..., self.header :]
+        if self.bits == 8:
+            codes = data ^ 128
+        elif self.bits == 4:
+            codes = torch.cat([data & 15, data >> 4], dim=2)
+        else:
+            codes = torch.stack([data & 3, data >> 2 & 3, data >> 4 & 3, data >> 6], dim=3).flatten(2)
+        return codes.to(torch.float32).sub_(self.zero).mul_(scale).flatten(1)[:, : self.width].contiguous()
