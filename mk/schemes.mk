@@ -1,0 +1,4 @@
+.PHONY: bench-schemes
+
+bench-schemes: $(READY)
+	$(BIN)/python -m benchmarks.schemes $(ARGS)
