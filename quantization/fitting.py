@@ -69,12 +69,13 @@ def _limits(width: int, features: np.ndarray, coding: Coding) -> np.ndarray:
 
 
 def fit(
-    x: Any, scheme: str = "clip", bits: int | None = None, *, names: list[str] | None = None, **options: Any
+    x: Any, scheme: str | None = None, bits: int | None = None, *, names: list[str] | None = None, **options: Any
 ) -> Codec:
     """Fit a codec to `[rows, features]`, with the result that the pipeline gives for the same rows.
 
     `options` are those of `FitOptions`. The matrix counts as one vector column `x`, whose features the options may
-    name by index, or as scalar columns if they have `names`.
+    name by index, or as scalar columns if they have `names`. The scheme is `clip` unless given, or `auto` under
+    `bytes_per_row` or `target_error`.
     """
     x = float_matrix(x)
     if names is not None and not len(set(names)) == len(names) == x.shape[1]:
@@ -88,7 +89,7 @@ def fit(
         options[key] = options[key] if isinstance(options[key], str) else [named(item) for item in options[key]]
     if "columns" in options:
         options["columns"] = {named(key): value for key, value in options["columns"].items()}
-    checked = FitOptions(scheme=scheme, bits=bits, **options)
+    checked = FitOptions(bits=bits, **options, **({} if scheme is None else {"scheme": scheme}))
     check_options(layout, checked)
     collector, step = new_collector(layout, checked), _BATCH_VALUES // layout.width
     for start in range(0, len(x), step):

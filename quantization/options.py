@@ -78,8 +78,13 @@ class ColumnOptions(Options):
     """Settings for some columns only. What is left out follows the table's."""
 
     bits: int | None = Field(None, ge=0, le=8)
+    """Pins the width, whatever the budget."""
     range: Range | None = None
     percentiles: Percentiles | None = None
+    weight: float | None = Field(None, ge=1e-6, le=1e6)
+    """How much the error counts when bits are shared out (1 unless given)."""
+    one_scale: bool | None = None
+    """Whether a vector's dimensions weigh equally, rather than by their variance. Judged from the data unless given."""
 
 
 @dataclass(frozen=True)
@@ -90,13 +95,23 @@ class FeatureSettings:
     range: str | tuple[float, float]
     percentiles: tuple[float, float] | None
     log_scale: bool
+    weight: float = 1.0
+    one_scale: bool | None = None
+    pinned: bool = False
+    """Whether `bits` was given for this feature, rather than for the table."""
 
 
 class FitOptions(Options):
     scheme: str = "clip"
-    """How features become codes."""
+    """How features become codes: clip unless given, or auto under a byte budget or an error target."""
     bits: int | None = Field(None, ge=1, le=8)
-    """Bits for each feature (8 for clip unless given)."""
+    """Bits for each feature (8 unless given). For pca, trellis and auto, the average."""
+    bytes_per_row: int | None = Field(None, ge=1)
+    """The most bytes that a whole packed row may take. Bits go where they lower the error most."""
+    target_error: float | None = Field(None, gt=0, lt=1)
+    """Use the fewest bytes that keep the squared error within this share of the variance, such as 0.01."""
+    effort: int = Field(2, ge=1, le=3)
+    """How hard the trellis code searches, 1 to 3. Each step lowers the error a little and slows encoding."""
     range: Range = "mse"
     """The clip range: mse (least squared error), minmax, or LOW,HIGH."""
     percentiles: Percentiles | None = None
@@ -114,6 +129,17 @@ class FitOptions(Options):
     params: dict[str, Any] = Field(default_factory=dict)
     """Settings particular to the scheme."""
 
+    @model_validator(mode="after")
+    def _one_size(self) -> Self:
+        given = [name for name in ("bits", "bytes_per_row", "target_error") if getattr(self, name) is not None]
+        if len(given) > 1:
+            flags = " and ".join("--" + name.replace("_", "-") for name in given)
+            raise ValueError(f"{flags} each set the size of a row. Give one; `columns` can pin some features' bits.")
+        if "scheme" not in self.model_fields_set and (self.bytes_per_row or self.target_error):
+            self.scheme = "auto"
+            self.model_fields_set.discard("scheme")  # So that a copy without the budget is clip again.
+        return self
+
     def settings(self, layout: Layout) -> list[FeatureSettings]:
         """One entry per feature."""
         log_scale = layout.select("--log-scale", self.log_scale)
@@ -125,6 +151,8 @@ class FitOptions(Options):
             changes = options.model_dump(exclude_none=True)
             if "range" in changes:
                 changes.setdefault("percentiles", None)
+            if "bits" in changes:
+                changes["pinned"] = True
             for feature in np.flatnonzero(layout.select("columns", [pattern])):
                 chosen[feature].update(changes)
         return [FeatureSettings(**values) for values in chosen]

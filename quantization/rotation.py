@@ -1,0 +1,171 @@
+"""Fitting the rotated form to one group of features.
+
+Each design is first fitted on part of the row sample and measured on the rest. The winner is fitted again on all rows.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from .axes import Axes, Design
+from .centroids import Clusters, less_nearest
+from .covariance import Covariance
+from .forms.rotated import Rotated, standardize
+from .gaussian import SCALAR_ERRORS
+from .groups import SAMPLE, Group, needed_part
+from .memory import row_addresses
+from .sample import RowSample
+from .scheme import FitRequest
+from .tabled import Features
+
+# New rows stray beyond the fitted extremes, so values saturate only this share of the range further out.
+_MARGIN = 0.25
+_WINDOWS = {1: 8, 2: 10, 3: 12}
+# Numbers of centroids to try, each with the fewest rows that it takes.
+_CENTROIDS = {16: 128, 256: 1024, 4096: 2048}
+# Up to this many bytes a trellis has little room to work, and a gain's bits are dear.
+_SHORT_ROW = 16
+# A larger or slower design must lower the held-out error to this share.
+_WORTHWHILE = 0.99
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+@dataclass
+class Trial:
+    """A design at some size, with each feature's held-out squared error in units of its scale."""
+
+    design: Design
+    errors: np.ndarray
+
+    @property
+    def error(self) -> float:
+        return float(self.errors.sum())
+
+
+class Rotation:
+    """The rotated codes of `columns`, some or all of a group's features. Errors count as `features` weighs them."""
+
+    def __init__(self, request: FitRequest, features: Features, group: Group, columns: np.ndarray) -> None:
+        self.group, self.columns = group, columns
+        self._window = _WINDOWS[request.options.effort]
+        statistics, scheme = request.statistics, request.options.scheme
+        sample, covariance = (
+            needed_part(statistics, SAMPLE, RowSample, scheme),
+            needed_part(statistics, group.part, Covariance, scheme),
+        )
+        self._ranges, self._importance = _ranges(features, columns)
+        self._stand_in = request.stats.exact_mean[columns]
+        if request.fill is not None:
+            self._stand_in = np.where(np.isnan(request.fill[columns]), self._stand_in, request.fill[columns])
+        fitted, held_out = sample.split()
+        self._fitted, self._held_out = self._complete(fitted), self._complete(held_out)
+        self._rows = standardize(np.concatenate([self._fitted, self._held_out]), *self._ranges)
+        if not len(self._fitted) or not len(self._held_out):  # Too few rows to spare any.
+            self._fitted = self._held_out = np.concatenate([self._fitted, self._held_out, self._stand_in[None]])
+            self._rows = standardize(self._fitted, *self._ranges)
+        # The covariance has seen more rows, but it knows neither --fill nor which values are strays.
+        filled = request.fill is not None and statistics.features.missing[columns].any()
+        usable = covariance.rows > len(sample.rows) and not filled and not features.has_strays[columns].any()
+        self._covariance = covariance if usable else None
+        self._unseen = held_out[:, group.features]
+        self._trial_axes: dict[int, tuple[Axes, float]] = {}
+        self._trials: dict[tuple[Design, int], Trial] = {}
+
+    def _complete(self, rows: np.ndarray) -> np.ndarray:
+        """The group's values as the encoder will see them, leaving out rows that have none."""
+        rows = rows[:, self.columns]
+        return np.ascontiguousarray(np.where(np.isnan(rows), self._stand_in, rows)[~np.isnan(rows).all(axis=1)])
+
+    @cached_property
+    def curve(self) -> np.ndarray:
+        """The weighted error that `pca` would have on normal data at 0, 1, 2... bytes, up to 8 bits a feature."""
+        gains = np.sort(self._tried(1)[0].gains_per_bit(SCALAR_ERRORS), axis=None)
+        floor = gains.sum() * SCALAR_ERRORS[-1]
+        return self._importance * (floor + np.cumsum(np.r_[0, gains])[::-8])
+
+    def weighted(self, trial: Trial) -> float:
+        return self._importance * trial.error
+
+    def best(self, size: int, trellis: bool) -> Trial:
+        """The design of least held-out error in `size` bytes: `pca`'s, or with `trellis` any."""
+        best = self._trial(Design(), size)
+        for design in self._designs(size) if trellis else []:
+            if (trial := self._trial(design, size)).error < _WORTHWHILE * best.error:
+                best = trial
+        return best
+
+    def segment(self, trial: Trial, size: int) -> Rotated:
+        """The trial's design, fitted on all rows."""
+        tried, smoothing = self._tried(trial.design.centroids)
+        if trial.design.centroids == 1:
+            axes = self._plain_axes(self._rows, self._covariance)
+        else:
+            clusters = Clusters.fit(self._rows, trial.design.centroids)
+            axes = Axes.of_residuals(clusters.centroids(smoothing), clusters.residuals(smoothing))
+        axes = replace(axes, variance=tried.variance) if axes.uncertain else axes
+        return self._segment(axes, trial.design, size, trial.errors)
+
+    def _designs(self, size: int) -> list[Design]:
+        rows, width = self._rows.shape
+        counts = [1, *(count for count, fewest in _CENTROIDS.items() if rows >= fewest)]
+        if self._covariance and rows < 2 * width:  # Axes around centroids would have to come from the sample alone.
+            counts = [1]
+        codes = [(0, 0), (0, self._window), (4, 0), (4, self._window)] if size <= _SHORT_ROW else [(4, self._window)]
+        designs = [Design(count, *code) for count in counts for code in codes]
+        return [design for design in designs if design.head_bits < 8 * size]
+
+    def _trial(self, design: Design, size: int) -> Trial:
+        if (design, size) not in self._trials:
+            segment = self._segment(self._tried(design.centroids)[0], design, size, np.zeros(len(self.columns)))
+            packed = np.empty((len(self._held_out), segment.size), np.uint8)
+            decoded = np.empty_like(self._held_out)
+            segment.encode(self._held_out, packed)
+            segment.decode(row_addresses(packed), decoded)
+            gaps = segment.standardize(decoded) - segment.standardize(self._held_out)
+            self._trials[design, size] = Trial(design, np.square(gaps).mean(axis=0, dtype=np.float64))
+        return self._trials[design, size]
+
+    def _segment(self, axes: Axes, design: Design, size: int, errors: np.ndarray) -> Rotated:
+        return Rotated(self.columns, *self._ranges, **axes.code(design, size), held_out_error=errors)
+
+    def _tried(self, count: int) -> tuple[Axes, float]:
+        """Axes around `count` centroids that have not seen the held-out rows, and the smoothing that suits them."""
+        if count not in self._trial_axes:
+            fitted, held_out = self._rows[: len(self._fitted)], self._rows[-len(self._held_out) :]
+            if count == 1:
+                axes, smoothing = (
+                    self._plain_axes(fitted, self._covariance and self._covariance.without(self._unseen)),
+                    0.0,
+                )
+            else:
+                clusters = Clusters.fit(fitted, count)
+                smoothing = clusters.best_smoothing(held_out)
+                axes = Axes.of_residuals(clusters.centroids(smoothing), clusters.residuals(smoothing))
+                held_out = less_nearest(held_out, axes.centroids)
+            if axes.uncertain:
+                axes = replace(axes, variance=axes.variance_of(held_out))
+            self._trial_axes[count] = axes, smoothing
+        return self._trial_axes[count]
+
+    def _plain_axes(self, rows: np.ndarray, covariance: Covariance | None) -> Axes:
+        origin = np.zeros((1, len(self.columns)), np.float32)
+        if covariance is None:
+            return Axes.of_residuals(origin, rows)
+        low, high, offset, scale = self._ranges
+        moments = covariance.around(offset, np.searchsorted(self.group.features, self.columns))
+        inverse = (low < high) / scale.astype(np.float64)
+        return Axes.of_moments(moments * np.outer(inverse, inverse), covariance.rows, origin, rows)
+
+
+def _ranges(
+    features: Features, columns: np.ndarray
+) -> tuple[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray], float]:
+    """Low, high, offset and scale, and what a squared error in units of that scale weighs."""
+    low, high, offset = features.low[columns], features.high[columns], features.mean[columns]
+    margin, importance = _MARGIN * (high - low), features.weights[columns].max()
+    # A feature of one sign keeps it.
+    low = np.maximum(low - margin, np.where(low >= 0, 0, -_LARGEST))
+    high = np.minimum(high + margin, np.where(high <= 0, 0, _LARGEST))
+    scale = np.sqrt(features.units[columns] * importance / features.weights[columns]).clip(1e-44, _LARGEST)
+    return (low.astype("f4"), high.astype("f4"), offset.astype("f4"), scale.astype("f4")), float(importance)

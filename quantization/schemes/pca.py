@@ -1,0 +1,11 @@
+"""`pca`: a rotation onto the principal axes, and bits spent where the variance is."""
+
+from ..budgeted import Rotating
+
+
+class Pca(Rotating):
+    name = "pca"
+    trellis = False
+
+
+SCHEMES = [Pca()]

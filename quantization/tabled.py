@@ -1,0 +1,78 @@
+"""Features coded one by one: what each weighs, and its codebook and error at each width. All of it is from the sketch."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from .allocation import units
+from .codebooks import Codebook, is_lossless, rounding_error
+from .forms import Table
+from .logscale import log_scale_would_help
+from .scheme import FitRequest
+from .thresholds import Thresholds
+
+WIDTHS = 9
+
+
+class Features:
+    """Arrays have an entry for every feature of the table. Extremes and moments leave out the strays."""
+
+    def __init__(self, request: FitRequest) -> None:
+        self._stats, self.settings = request.stats, list(request.settings)
+        facts = np.zeros((request.layout.width, 5))
+        for feature in request.features:
+            values = self._stats.distribution(feature)
+            if len(kept := values.without_outliers()):
+                facts[feature] = kept.low[0], kept.high[-1], kept.mean, kept.variance, kept is not values
+        self.low, self.high, self.mean, self.variance, self.has_strays = facts.T
+        self.units = units(request.layout, self.variance, [settings.one_scale for settings in self.settings])
+        self.weights = np.array([settings.weight for settings in self.settings])
+        self._curves: dict[int, np.ndarray] = {}
+
+    @property
+    def total(self) -> float:
+        """The weighted variance, of which an error target is a share."""
+        return float((self.weights * self.variance / self.units).sum())
+
+    def errors(self, columns: np.ndarray) -> np.ndarray:
+        """`[len(columns), WIDTHS]`: the weighted squared error at 0 to 8 bits."""
+        for feature in set(columns.tolist()) - self._curves.keys():
+            self._curves[feature] = self._curve(feature) * self.weights[feature] / self.units[feature]
+        return np.array([self._curves[feature] for feature in columns.tolist()]).reshape(-1, WIDTHS)
+
+    def _curve(self, feature: int) -> np.ndarray:
+        values, errors = self._stats.distribution(feature), np.zeros(WIDTHS)
+        kept = values.without_outliers()
+        for bits in range(WIDTHS):
+            if is_lossless(values, bits):
+                break
+            book = Codebook.fit(values, bits, self.settings[feature].log_scale)
+            errors[bits] = rounding_error(kept, book.levels, book.edges)
+        return errors
+
+    def codebook(self, feature: int, bits: int) -> Codebook:
+        return Codebook.fit(self._stats.distribution(feature), bits, self.settings[feature].log_scale)
+
+    def table(self, columns: np.ndarray, widths: np.ndarray) -> tuple[Table, np.ndarray]:
+        """The segment, and its `[2, len(columns)]` limits."""
+        books = [self.codebook(feature, bits) for feature, bits in zip(columns.tolist(), widths.tolist(), strict=True)]
+        thresholds = Thresholds.between([book.edges for book in books])
+        limits = np.array([(book.low, book.high) for book in books]).T
+        return Table.of_levels(columns, [book.levels for book in books], thresholds), limits
+
+    def holds_counts(self, feature: int) -> bool:
+        """Whether a feature has small non-zero values, all whole, and too many distinct ones to be sure of a code each."""
+        values = self._stats.distribution(feature)
+        small = values.centers[(np.abs(values.centers) < 16) & (np.abs(values.centers) > 1e-37)]
+        return bool(len(small) and len(values) > 2 and (small == np.rint(small)).all())
+
+    def collapses(self, feature: int, bits: int) -> bool:
+        """Whether class means would round many non-zero values as zero, which a log scale would keep apart."""
+        values, edges = self._stats.distribution(feature), self.codebook(feature, bits).edges
+        codes, nonzero = np.searchsorted(edges, values.centers, "right"), np.abs(values.centers) > 1e-37
+        lost = values.count[nonzero & (codes == np.searchsorted(edges, 0, "right"))].sum() / values.count[nonzero].sum()
+        return log_scale_would_help(values, bits, lost)
+
+    def use_log_scale(self, feature: int) -> None:
+        self.settings[feature] = replace(self.settings[feature], log_scale=True)
+        self._curves.pop(feature, None)
