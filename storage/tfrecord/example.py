@@ -1,0 +1,185 @@
+"""Records of `tf.train.Example` as Arrow columns."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from ...quantization.errors import BadValueError
+from ..columns import is_text, is_vector, item_type
+from ..rows import WHOLE_ROW, record_batch
+from . import parser
+from .framing import Records, damaged_payloads
+from .parser import COUNT, KIND
+from .wire import BYTES, FLOAT, INT, KIND_NAMES, NONE, bare_type, stored_kind
+
+_MAX_CELLS = 2**19
+_DAMAGED = 3
+_FAULTS = {
+    parser.MALFORMED: "the record is not a tf.train.Example.",
+    parser.SEQUENCE: "the record is a tf.train.SequenceExample, and featpack reads only Example.",
+    _DAMAGED: "the record is corrupt: it fails its checksum (CRC).",
+}
+_VALUE_TYPES = {BYTES: pa.large_binary(), FLOAT: pa.float32(), INT: pa.int64()}
+
+
+class ExampleParser:
+    """Parses records that have these keys."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        encoded = [key.encode(errors="surrogateescape") for key in keys]
+        self.index = {key: index for index, key in enumerate(keys)}
+        names, offsets = np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)])
+        self.table = names, offsets, parser.key_slots(names, offsets, 4 << len(keys).bit_length())
+
+    def parse(self, records: Records, batch_rows: int) -> Iterator["Examples"]:
+        step = max(min(batch_rows, _MAX_CELLS // max(len(self.index), 1)), 1)
+        parts = -(-records.rows // step)
+        for part in range(parts):
+            yield Examples(self, records.part(records.rows * part // parts, records.rows * (part + 1) // parts))
+
+
+class Examples:
+    """A batch of parsed records. One that cannot be parsed has no values, and an entry in `problems`."""
+
+    def __init__(self, keys: ExampleParser, records: Records) -> None:
+        self.rows, self._index, self._data = records.rows, keys.index, records.data
+        room = int(records.bounds[-1] - records.bounds[0]) // 2
+        self._cells = np.zeros((self.rows, len(keys.index), 4), np.int32)
+        self._runs, strangers = np.empty((room, 2), np.int32), np.empty((room, 3), np.int32)
+        status = damaged_payloads(records.data, records.bounds) * _DAMAGED
+        count = parser.locate(records.data, records.bounds, *keys.table, self._cells, self._runs, strangers, status)
+        self._strangers = strangers[:count]
+        self.problems = [BadValueError(row, WHOLE_ROW, _FAULTS[status[row]]) for row in np.flatnonzero(status).tolist()]
+        self._summarize()
+
+    def _summarize(self) -> None:
+        self.kinds, self._least, self.most, self._totals = parser.summarize(self._cells, self._runs)
+
+    def _key(self, start: int, stop: int) -> str:
+        return self._data[start:stop].tobytes().decode(errors="surrogateescape")
+
+    def unknown_keys(self, limit: int) -> list[str]:
+        """The distinct keys among the first `limit` entries that the parser does not know."""
+        return list(dict.fromkeys(self._key(start, stop) for _, start, stop in self._strangers[:limit].tolist()))
+
+    def rows_with_unknown_keys(self) -> list[tuple[int, str]]:
+        firsts = self._strangers[np.unique(self._strangers[:, 0], return_index=True)[1]]
+        return [(row, self._key(start, stop)) for row, start, stop in firsts.tolist()]
+
+    def require(self, kinds: np.ndarray, single: np.ndarray, advice: str) -> None:
+        """For the first keys, turn into problems the lists of another kind, and several values where one is due."""
+        keys = np.arange(len(kinds))
+        own = np.where(kinds == NONE, 0, self.kinds[keys, kinds])
+        faulty = (self.kinds[keys, NONE] + own < self.rows) | (single & (self.most[keys] > 1))
+        for column in np.flatnonzero(faulty):
+            name, cells, kind = list(self._index)[column], self._cells[:, column], kinds[column]
+            other = (cells[:, KIND] != NONE) & (cells[:, KIND] != kind)
+            wrong = other | (single[column] & (cells[:, COUNT] > 1))
+            for row in np.flatnonzero(wrong & (cells[:, COUNT] > 0)).tolist():
+                found = KIND_NAMES[cells[row, KIND]] if other[row] else f"{cells[row, COUNT]:,} values"
+                expected = KIND_NAMES.get(kind, "no value") if other[row] else "one"
+                self.problems.append(BadValueError(row, name, f"it has {found}, but should have {expected}.{advice}"))
+            cells[wrong] = 0
+        if faulty.any():
+            self._summarize()
+
+    def values(self, names: Sequence[str], kinds: Sequence[int]) -> list[pa.Array]:
+        """All the values of each key, end to end. `require` must have left only lists of the key's kind."""
+        keys = np.array([self._index[name] for name in names], np.int64)
+        counts, sizes = self._totals[keys].T
+        # An odd number of cache lines for each, or writing to many columns in turn would thrash one cache set.
+        places = np.r_[0, np.cumsum(64 * ((sizes + 63) // 64 | 1))]
+        marks = np.r_[0, np.cumsum(np.where(np.equal(kinds, BYTES), counts + 1, 0))]
+        out, ends = pa.allocate_buffer(int(places[-1])), np.empty(marks[-1], np.int64)
+        target = np.frombuffer(out, np.uint8)
+        parser.gather(self._data, self._cells, self._runs, keys, places[:-1].copy(), target, ends, marks[:-1] + 1)
+        arrays = []
+        for kind, count, size, place, mark in zip(
+            kinds, counts.tolist(), sizes.tolist(), places.tolist(), marks.tolist(), strict=False
+        ):
+            buffers = [None, out.slice(place, size)]
+            if kind == BYTES:
+                ends[mark] = place
+                buffers.insert(1, pa.py_buffer(ends[mark : mark + count + 1] - place))
+            arrays.append(pa.Array.from_buffers(_VALUE_TYPES[kind], count, buffers) if kind else pa.nulls(0))
+        return arrays
+
+    def column(self, name: str, values: pa.Array, vector: bool, empty_is_null: bool) -> pa.Array:
+        """A key's values, one or a list for each record."""
+        key = self._index[name]
+        if not vector and self._least[key] == 1:
+            return values
+        cells = self._cells[:, key]
+        offsets = np.r_[0, np.cumsum(cells[:, COUNT])]
+        if not vector:
+            return values.take(pa.array(offsets[:-1], mask=cells[:, COUNT] == 0))
+        absent = cells[:, COUNT] == 0 if empty_is_null else cells[:, KIND] == NONE
+        return pa.ListArray.from_arrays(offsets, values, mask=pa.array(absent) if absent.any() else None)
+
+    def not_text(self, names: Sequence[str]) -> Iterator[str]:
+        """Those of these keys of bytes that have a value which is not UTF-8."""
+        for name, values in zip(names, self.values(names, [BYTES] * len(names)) if names else (), strict=True):
+            try:
+                values.cast(pa.large_string())
+            except pa.ArrowInvalid:
+                yield name
+
+    def require_text(self, name: str, advice: str) -> None:
+        """Turn into problems the values of a key that are not UTF-8."""
+        cells = self._cells[:, self._index[name]]
+        for row, (_, _, first, end) in enumerate(cells.tolist()):
+            try:
+                for start, stop in self._runs[first:end].tolist():
+                    self._data[start:stop].tobytes().decode()
+            except UnicodeDecodeError:
+                self.problems.append(BadValueError(row, name, f"it has bytes that are not UTF-8 text.{advice}"))
+                cells[row] = 0
+        self._summarize()
+
+
+class ExampleReader:
+    """Reads records as batches of `wanted`, a selection from `checked`. Every column of `checked` is validated.
+
+    A record with a key that is neither there nor `ignored` is a problem, and `advice` follows each message.
+    """
+
+    def __init__(
+        self,
+        checked: pa.Schema,
+        wanted: pa.Schema,
+        ignored: Sequence[str] = (),
+        advice: str = "",
+        empty_vector_is_null: bool = False,
+    ) -> None:
+        self._parser, self._wanted, self._advice = ExampleParser([*checked.names, *ignored]), wanted, advice
+        self._kinds = np.array([stored_kind(kind) for kind in checked.types], np.int64)
+        self._single = np.array([not is_vector(kind) for kind in checked.types], bool)
+        self._texts = [field.name for field in checked if is_text(item_type(field.type))]
+        self._wanted_kinds = self._kinds[[self._parser.index[name] for name in wanted.names]].tolist()
+        self._columns = [
+            (
+                field.name,
+                field.type,
+                item_type(field.type),
+                is_vector(field.type),
+                empty_vector_is_null and kind == FLOAT,
+            )
+            for field, kind in zip(wanted, self._wanted_kinds, strict=True)
+        ]
+
+    def read(self, records: Records, batch_rows: int) -> Iterator[tuple[pa.RecordBatch, list[BadValueError]]]:
+        for examples in self._parser.parse(records, batch_rows):
+            examples.require(self._kinds, self._single, self._advice)
+            for name in examples.not_text(self._texts):
+                examples.require_text(name, self._advice)
+            for row, key in examples.rows_with_unknown_keys():
+                shown = key.encode(errors="surrogateescape").decode(errors="replace")[:200]
+                examples.problems.append(BadValueError(row, shown, f"the key is not in the schema.{self._advice}"))
+            arrays, gathered = [], examples.values(self._wanted.names, self._wanted_kinds)
+            for (name, kind, item, vector, empty_is_null), values in zip(self._columns, gathered, strict=True):
+                if values.type != item:
+                    values = values.cast(bare_type(item)).cast(item)
+                array = examples.column(name, values, vector, empty_is_null)
+                arrays.append(array.cast(kind) if vector and array.type != kind else array)
+            yield record_batch(arrays, self._wanted, examples.rows), examples.problems
