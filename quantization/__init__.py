@@ -7,6 +7,7 @@ from .errors import BadValueError, ConfigError, DataError, FeatpackError, GateEr
 from .fitting import fit, fit_statistics, from_params
 from .forms import Affine, Table
 from .options import FitOptions
+from .prediction import Prediction, predict
 from .scheme import Coding, FitRequest, Scheme, register, scheme_names
 from .thresholds import Thresholds
 
@@ -23,12 +24,14 @@ __all__ = [
     "FitRequest",
     "GateError",
     "PackedShapeError",
+    "Prediction",
     "Scheme",
     "Table",
     "Thresholds",
     "fit",
     "fit_statistics",
     "from_params",
+    "predict",
     "register",
     "scheme_names",
     "subbyte",

@@ -1,6 +1,34 @@
-"""Reading packed features in torch. Needs no Beam."""
+"""Reading packed features in torch. Needs no Beam. The adapters for PyTorch Geometric are in `featpack.reader.pyg`."""
 
+from .batches import (
+    DenseFeature,
+    EdgeIndex,
+    EgoBatch,
+    Feature,
+    FeatureSet,
+    PackedFeature,
+    SparseFeature,
+    SubgraphBatch,
+)
+from .collate import EgoCollator, SubgraphCollator
+from .dataset import PackedDataset
 from .dequantizer import Dequantizer
+from .graph import PackedGraph
 from .store import FeatureStore
 
-__all__ = ["Dequantizer", "FeatureStore"]
+__all__ = [
+    "DenseFeature",
+    "Dequantizer",
+    "EdgeIndex",
+    "EgoBatch",
+    "EgoCollator",
+    "Feature",
+    "FeatureSet",
+    "FeatureStore",
+    "PackedDataset",
+    "PackedFeature",
+    "PackedGraph",
+    "SparseFeature",
+    "SubgraphBatch",
+    "SubgraphCollator",
+]

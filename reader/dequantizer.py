@@ -7,7 +7,9 @@ import torch
 
 from ..quantization import Codec, ConfigError, PackedShapeError
 from ..quantization.plain import from_bytes, to_bytes
+from ..storage import Fit
 from .forms import Constants, Decoder
+from .tensors import Fill, device_and_dtype
 
 
 class Dequantizer(Constants):
@@ -19,9 +21,7 @@ class Dequantizer(Constants):
 
     def __init__(self, codec: Codec, *, dtype: torch.dtype = torch.float32, fill: Any = None) -> None:
         super().__init__()
-        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-            raise ConfigError(f"dtype must be a floating-point type such as torch.float16, not {dtype!r}")
-        self.dtype = dtype
+        self.dtype = device_and_dtype(None, dtype)[1] or torch.float32
         self._build(codec, fill)
 
     def _build(self, codec: Codec, fill: Any) -> None:
@@ -30,6 +30,7 @@ class Dequantizer(Constants):
         except ValueError:
             raise ConfigError(f"fill must be a number or {codec.width} numbers, not {fill!r}") from None
         self.codec, self.width, self.bytes_per_row = codec, codec.width, codec.bytes_per_row
+        self._recipe = b""
         self.decoders = torch.nn.ModuleList(Decoder.of(segment) for segment in codec.segments)
         self._spans = [(span.start, span.stop) for span in codec.spans]
         self._masked, self._filled = codec.mask is not None, fill is not None
@@ -68,11 +69,21 @@ class Dequantizer(Constants):
         """Apply `fill` and `dtype` to decoded float32 values."""
         if self._filled:
             values = torch.where(values.isnan(), self.floats("filler", values), values)
-        return values.to(self.dtype)
+        return values if self.dtype is torch.float32 else values.to(self.dtype)
+
+    @property
+    def recipe(self) -> bytes:
+        """The codec and the fill as plain data, for `from_recipe`."""
+        self._recipe = self._recipe or to_bytes({"codec": self.codec.to_plain(), "fill": self.fill})
+        return self._recipe
+
+    @classmethod
+    def from_recipe(cls, recipe: bytes) -> "Dequantizer":
+        plain = from_bytes(recipe)
+        return cls(Codec.from_plain(plain["codec"]), fill=plain["fill"])
 
     def get_extra_state(self) -> torch.Tensor:
-        state = to_bytes({"codec": self.codec.to_plain(), "fill": self.fill})
-        return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+        return torch.frombuffer(bytearray(self.recipe), dtype=torch.uint8)
 
     def set_extra_state(self, state: torch.Tensor) -> None:
         plain, device = from_bytes(state.cpu().numpy().tobytes()), self.get_buffer("order").device
@@ -81,6 +92,13 @@ class Dequantizer(Constants):
 
     def extra_repr(self) -> str:
         return f"{self.codec.scheme}, {self.bytes_per_row} bytes -> {self.width} features"
+
+
+def fit_dequantizer(fit: Fit, dtype: torch.dtype, fill: Fill) -> Dequantizer:
+    """For a table's rows. `fill` may be "mean", each feature's own."""
+    if isinstance(fill, str) and fill != "mean":
+        raise ConfigError(f"fill must be 'mean', a number or None, not {fill!r}")
+    return Dequantizer(fit.codec, dtype=dtype, fill=fit.means if isinstance(fill, str) else fill)
 
 
 def _in_plain_memory(packed: torch.Tensor) -> bool:

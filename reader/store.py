@@ -1,77 +1,223 @@
 """Packed features by position or id, as tensors."""
 
+import copy
+import math
+import numbers
 import os
-from typing import Any, Literal
+import warnings
+from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 
 from ..quantization import ConfigError
-from ..storage import RowStore
-from ..storage.rowstore import Duplicates, as_rows
-from .dequantizer import Dequantizer
-from .tensors import column_values
+from ..quantization.memory import gather_bytes
+from ..storage import Output, RowStore
+from ..storage.rowstore import Duplicates, as_rows, check_rows
+from ..storage.shards import packed_matrix
+from ..storage.survey import Shapes, passed_through, table_shapes
+from .batches import SparseFeature
+from .dequantizer import Dequantizer, fit_dequantizer
+from .tensors import Fill, Values, column_values, device_and_dtype, on_host, whole_number
+from .threads import in_threads
+
+Missing = Literal["error", "zeros", "mean", "nan"] | float
+_CPU = torch.device("cpu")
 
 
 class FeatureStore:
-    """A float32 matrix `[rows, features]` that stays packed in memory-mapped shards.
+    """A float32 matrix `[rows, features]` that stays packed, in memory-mapped shards unless it is moved.
 
-    Rows come back as `dtype`. `fill` replaces missing values with each feature's mean or a number.
+    Rows come back as `dtype`. `fill` replaces missing values with each feature's mean or a number. A large gather on
+    the CPU is split over up to `threads` threads.
     """
 
     def __init__(
         self,
-        output_dir: str | os.PathLike[str],
+        output_dir: str | os.PathLike[str] | Output,
         table: str | None = None,
         expect_fit_id: str | None = None,
         *,
         dtype: torch.dtype = torch.float32,
-        fill: Literal["mean"] | float | None = None,
+        fill: Fill = None,
+        threads: int = 1,
     ) -> None:
-        if isinstance(fill, str) and fill != "mean":
-            raise ConfigError(f"fill must be 'mean', a number or None, not {fill!r}")
-        self.__setstate__((RowStore(output_dir, table, expect_fit_id), dtype, fill))
+        threads = whole_number("threads", threads, 1)
+        self.__setstate__((RowStore(output_dir, table, expect_fit_id), dtype, fill, threads, None))
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._rows, self.dtype, self._fill
+        """A private copy in host memory stays behind: the receiver maps the shards, and so shares their pages."""
+        crosses = self.device != _CPU or self.is_shared()
+        return self._rows, self.dtype, self._fill, self.threads, self._matrix if crosses else None
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._rows: RowStore = state[0]
-        self.dtype, self._fill = state[1:]
+        self.dtype, self._fill, self.threads = state[1:4]
         self.codec, self.fit_id = self._rows.codec, self._rows.fit.fit_id
         self.feature_names = self._rows.fit.feature_names
-        self._decoder = self.dequantizer()
+        self._shapes: dict[str, Shapes] = {}
+        self._hold(state[4])
+
+    def _hold(self, matrix: torch.Tensor | None) -> Self:
+        self._matrix, self.device = matrix, _CPU if matrix is None else matrix.device
+        self._on_cpu, self._decoder = self.device == _CPU, self.dequantizer()
+        return self
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def __repr__(self) -> str:
+        return f"FeatureStore({len(self):,} x {self.codec.width}, {self.nbytes:,} bytes on {self.device})"
 
     @property
     def shape(self) -> torch.Size:
         return torch.Size((len(self), self.codec.width))
 
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the packed rows."""
+        return len(self) * self.codec.bytes_per_row
+
+    @property
+    def columns(self) -> list[str]:
+        """The names that `column` takes."""
+        return passed_through(self._rows.table, self._rows.fit)
+
+    @property
+    def sparse_names(self) -> list[str]:
+        """The names that `sparse` takes."""
+        return [feature.name for feature in self._rows.fit.sparse]
+
+    @property
+    def label(self) -> str | None:
+        """The name of the label column."""
+        return self._rows.table.entry.label
+
     def __getitem__(self, rows: Any) -> torch.Tensor:
         """`[*rows.shape, features]` for row numbers, a slice or a boolean mask. Negative numbers are errors."""
-        flat, shape = as_rows(_on_host(rows), len(self))
-        values = torch.empty((len(flat), self.codec.width), dtype=torch.float32, device="cpu")
-        self._rows.decode(flat, values.numpy())
-        return self._decoder.finish(values.view(*shape, self.codec.width))
+        if not self._on_cpu:
+            return self._decoder(self.packed(rows))
+        flat, shape = as_rows(on_host(rows), len(self._rows))
+        values = torch.empty((len(flat), self.codec.width), dtype=torch.float32, device=_CPU)
+        if self.threads > 1:
+            in_threads(self._decode, flat, values.numpy(), self.threads)
+        else:
+            self._decode(flat, values.numpy())
+        return self._decoder.finish(values if len(shape) == 1 else values.view(*shape, self.codec.width))
 
-    def lookup(self, ids: Any, *, duplicates: Duplicates = "error") -> torch.Tensor:
-        """The same by id. With `duplicates="latest"`, the last row of a repeated id wins."""
-        return self[self._rows.rows_of(_on_host(ids), duplicates=duplicates)]
+    def _decode(self, rows: np.ndarray, out: np.ndarray) -> None:
+        if (matrix := self._matrix) is None:
+            self._rows.decode(rows, out)
+        else:
+            self.codec.decode_at(_addresses(matrix, rows), out)
 
     def packed(self, rows: Any) -> torch.Tensor:
-        """uint8 `[*rows.shape, bytes]`, for `dequantizer()`."""
-        return torch.from_numpy(self._rows.packed(_on_host(rows)))
+        """uint8 `[*rows.shape, bytes]` on the store's device, for `dequantizer()`. Pinned if the store is."""
+        if (matrix := self._matrix) is None:
+            return torch.from_numpy(self._rows.packed(on_host(rows)))
+        if not self._on_cpu:
+            index = self._device_rows(rows)
+            return matrix.index_select(0, index.reshape(-1)).view(*index.shape, matrix.shape[1])
+        flat, shape = as_rows(on_host(rows), len(self))
+        # A forked worker cannot reach the accelerator's driver, not even to ask about pinning.
+        pinned = torch.utils.data.get_worker_info() is None and matrix.is_pinned()
+        out = torch.empty((len(flat), matrix.shape[1]), dtype=torch.uint8, device=_CPU, pin_memory=pinned)
+        gather_bytes(_addresses(matrix, flat), matrix.shape[1], out.numpy())
+        return out.view(*shape, matrix.shape[1])
+
+    def _device_rows(self, rows: Any) -> torch.Tensor:
+        """Checked row numbers on the device."""
+        if isinstance(rows, torch.Tensor) and rows.device == self.device and rows.dtype in (torch.int32, torch.int64):
+            if rows.numel() and not rows.is_meta:
+                check_rows(on_host(torch.stack(rows.aminmax())), len(self))
+            return rows
+        flat, shape = as_rows(on_host(rows), len(self))
+        check_rows(flat, len(self))
+        return torch.tensor(flat, device=self.device).view(shape)
+
+    def rows_of(self, ids: Any, *, duplicates: Duplicates = "error") -> torch.Tensor:
+        """The row number of each id."""
+        return torch.from_numpy(self._rows.rows_of(on_host(ids), duplicates=duplicates))
+
+    def lookup(self, ids: Any, *, missing: Missing = "error", duplicates: Duplicates = "error") -> torch.Tensor:
+        """Rows by id. An unknown id raises, or gives a row of zeros, the features' means, NaN or a number.
+
+        With `duplicates="latest"`, the last row of a repeated id wins.
+        """
+        stand_in = self._stand_in(missing)
+        rows = self._rows.rows_of(on_host(ids), duplicates=duplicates, allow_unknown=stand_in is not None)
+        if stand_in is None or not (rows < 0).any():
+            return self[rows]
+        shape, rows = (*rows.shape, self.codec.width), rows.reshape(-1)
+        values = self[np.maximum(rows, 0)] if len(self) else self[:0].new_empty((len(rows), self.codec.width))
+        values[torch.from_numpy(np.flatnonzero(rows < 0))] = values.new_tensor(stand_in)
+        return values.view(shape)
+
+    def _stand_in(self, missing: Missing) -> Any:
+        named = {"error": None, "zeros": 0.0, "mean": self._rows.fit.means, "nan": math.nan}
+        if isinstance(missing, str) and missing in named:
+            return named[missing]
+        if isinstance(missing, numbers.Real) and not isinstance(missing, bool):
+            return float(missing)
+        raise ConfigError(f"missing must be 'error', 'zeros', 'mean', 'nan' or a number, not {missing!r}")
 
     def dequantizer(self) -> Dequantizer:
-        """A new module that decodes `packed(rows)` to `self[rows]`."""
-        fill = self._rows.fit.means if isinstance(self._fill, str) else self._fill
-        return Dequantizer(self.codec, dtype=self.dtype, fill=fill)
+        """A new module, on the store's device, that decodes `packed(rows)` to `self[rows]`."""
+        return fit_dequantizer(self._rows.fit, self.dtype, self._fill).to(self.device)
 
-    def column(self, name: str, rows: Any = None) -> torch.Tensor | list[Any]:
-        """A passed-through column: a tensor if one can hold it exactly, or else a list."""
-        return column_values(self._rows.take([name], _on_host(rows)).column(0))
+    def column(self, name: str, rows: Any = None) -> Values:
+        """A passed-through column, on the CPU: a tensor if one can hold all of it exactly, or else a list."""
+        values = self._rows.take([name], on_host(rows)).column(0)
+        if name not in self._shapes:
+            self._shapes[name] = table_shapes(self._rows.table, [name])
+        return column_values(values, self._shapes[name].get(name))
+
+    def sparse(self, name: str, rows: Any = None) -> SparseFeature:
+        """A sparse feature's decoded entries as CSR, on the store's device."""
+        return SparseFeature.from_rows(self._rows.sparse(name, on_host(rows))).to(self.device, self.dtype)
+
+    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> Self:
+        """A store with all packed rows in the memory of `device`, or one that returns `dtype`. This one stays."""
+        device, dtype = device_and_dtype(device, dtype)
+        moved, matrix = copy.copy(self), self._matrix
+        moved.dtype = dtype or self.dtype
+        if device is not None:
+            matrix = self._copy_into(self._empty(device=device)) if matrix is None else matrix.to(device)
+        return moved._hold(matrix)
+
+    def pin_memory_(self) -> Self:
+        """Load the packed rows into pinned memory. With no accelerator, warn and leave them where they are."""
+        if not torch.cuda.is_available():
+            warnings.warn("there is no accelerator, so the store is not pinned", stacklevel=2)
+            return self
+        return self if self.is_pinned() else self._hold(self._copy_into(self._empty(device=_CPU, pin_memory=True)))
+
+    def share_memory_(self) -> Self:
+        """Load the packed rows into shared memory, which other processes receive without a copy."""
+        return self if self.is_shared() else self._hold(self._copy_into(self._empty(device=_CPU).share_memory_()))
+
+    def is_pinned(self) -> bool:
+        return self._matrix is not None and self._matrix.is_pinned()
+
+    def is_shared(self) -> bool:
+        return self._matrix is not None and self._on_cpu and self._matrix.is_shared()
+
+    def _empty(self, **place: Any) -> torch.Tensor:
+        return torch.empty((len(self), self.codec.bytes_per_row), dtype=torch.uint8, **place)
+
+    def _copy_into(self, matrix: torch.Tensor) -> torch.Tensor:
+        """Streams the shards, so that a device's copy needs none on the host and a remote table no cache."""
+        table, first = self._rows.table, 0
+        for shard in self._rows.shards if matrix.numel() else []:
+            for batch in table.batches(shard, [table.entry.packed_column]):
+                matrix[first : first + len(batch)] = torch.tensor(packed_matrix(batch, table.entry.packed_column))
+                first += len(batch)
+        return matrix
 
 
-def _on_host(values: Any) -> Any:
-    return values.numpy(force=True) if isinstance(values, torch.Tensor) else values
+def _addresses(matrix: torch.Tensor, rows: np.ndarray) -> np.ndarray:
+    check_rows(rows, len(matrix))
+    return rows * matrix.shape[1] + matrix.data_ptr()

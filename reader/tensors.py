@@ -1,23 +1,49 @@
-"""From Arrow columns to what a training loop takes."""
+"""From Arrow columns and users' arguments to what a training loop takes."""
 
-from typing import Any
+import numbers
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 
-from ..storage.columns import is_vector, plain_array
+from ..quantization import ConfigError
+from ..storage.columns import plain_array
+
+Fill = Literal["mean"] | float | None
+Values = torch.Tensor | list[Any]
 
 
-def column_values(array: pa.Array | pa.ChunkedArray) -> torch.Tensor | list[Any]:
-    """A tensor where one holds the values exactly, with NaN for a null float. Otherwise a list, with None."""
-    array = items = plain_array(array)
-    shape: tuple[int, ...] = (len(array),)
-    if is_vector(array.type) and not array.null_count and len(pc.unique(pc.list_value_length(array))) == 1:
-        items = array.flatten()
-        shape = len(array), len(items) // len(array)
-    whole = pa.types.is_integer(items.type) or pa.types.is_boolean(items.type)
-    if pa.types.is_floating(items.type) or (whole and not items.null_count):
-        return torch.from_numpy(np.array(items.to_numpy(zero_copy_only=False)).reshape(shape))
-    return array.to_pylist()
+def column_values(array: pa.Array | pa.ChunkedArray, shape: list[int] | None) -> Values:
+    """A tensor `[rows, *shape]` with NaN for a null, or for a column with no regular shape a list with None."""
+    array = plain_array(array)
+    if shape is None:
+        return _counts(array).to_pylist()
+    items = _counts(plain_array(array.flatten()) if shape else array)
+    return torch.from_numpy(np.array(items.to_numpy(zero_copy_only=False)).reshape(len(array), *shape))
+
+
+def _counts(array: pa.Array) -> pa.Array:
+    """Times and dates as integers in their own unit, which lose no nanosecond."""
+    if pa.types.is_temporal(array.type) and not pa.types.is_interval(array.type):
+        return array.view(pa.int32() if array.type.bit_width == 32 else pa.int64())
+    return array
+
+
+def on_host(values: Any) -> Any:
+    return values.numpy(force=True) if isinstance(values, torch.Tensor) else values
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ConfigError(f"{name} must be a whole number from {least} up, not {value!r}")
+    return int(value)
+
+
+def device_and_dtype(device: Any, dtype: torch.dtype | None) -> tuple[torch.device | None, torch.dtype | None]:
+    """The arguments of a `.to`, where a dtype may also come first."""
+    if isinstance(device, torch.dtype):
+        device, dtype = None, device
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ConfigError(f"dtype must be a floating-point type such as torch.float16, not {dtype!r}")
+    return None if device is None else torch.device(device), dtype

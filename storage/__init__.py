@@ -11,6 +11,7 @@ from .errors import (
 )
 from .fit import Fit
 from .manifest import Manifest
+from .onnx_export import onnx_decoder
 from .output import Output, load_fit
 from .rowstore import RowStore
 
@@ -27,4 +28,5 @@ __all__ = [
     "ShardError",
     "UnknownIdError",
     "load_fit",
+    "onnx_decoder",
 ]

@@ -40,7 +40,7 @@ def end_tables(output: Output, name: str) -> tuple[str, str]:
     if source is None or destination is None:
         raise ConfigError(
             f"{output.folder}: the edge table {name!r} does not say which nodes it joins. Pack it together with "
-            f"them, and set src_table and dst_table. The node tables are: {listing(node_table_names(output)) or 'none'}."
+            f"them, and set src_table and dst_table. Node tables: {listing(node_table_names(output)) or 'none'}."
         )
     return source, destination
 

@@ -1,0 +1,95 @@
+"""The edges of a batch, from COO, CSR or a ready tensor."""
+
+from typing import Any
+
+import torch
+
+from ...quantization import DataError
+from .record import Record, as_indices, as_pointers, as_tensor, check_length, row_numbers
+
+
+class EdgeIndex(Record):
+    """`tensor` is int64 `[2, edges]`: sources in row 0 and destinations in row 1. Edges keep their order.
+
+    `edge_ids[e]` is the row of the edge features that belongs to edge e. Without ids, that row is e.
+    """
+
+    tensor: torch.Tensor
+    edge_ids: torch.Tensor | None
+    num_sources: int | None
+    num_destinations: int | None
+    row_ptr: torch.Tensor | None
+    """Kept if the edges came as CSR."""
+
+    def __init__(
+        self, tensor: Any, *, edge_ids: Any = None, num_sources: int | None = None, num_destinations: int | None = None
+    ) -> None:
+        tensor = as_tensor("the edge tensor", tensor)
+        if tensor.ndim != 2 or len(tensor) != 2:
+            raise DataError(f"the edge tensor must have shape [2, edges], not {list(tensor.shape)}")
+        as_indices("sources", tensor[0], num_sources)
+        as_indices("destinations", tensor[1], num_destinations)
+        if edge_ids is not None:
+            edge_ids = as_indices("edge_ids", edge_ids)
+            check_length("edge_ids", len(edge_ids), tensor.shape[1], "edges")
+        self._set(tensor=tensor.long(), edge_ids=edge_ids, row_ptr=None)
+        self._set(num_sources=num_sources, num_destinations=num_destinations)
+
+    @classmethod
+    def from_coo(
+        cls,
+        sources: Any,
+        destinations: Any,
+        *,
+        edge_ids: Any = None,
+        num_sources: int | None = None,
+        num_destinations: int | None = None,
+    ) -> "EdgeIndex":
+        ends = as_indices("sources", sources), as_indices("destinations", destinations)
+        check_length("destinations", len(ends[1]), len(ends[0]), "sources")
+        return cls(torch.stack(ends), edge_ids=edge_ids, num_sources=num_sources, num_destinations=num_destinations)
+
+    @classmethod
+    def from_csr(
+        cls,
+        row_ptr: Any,
+        sources: Any,
+        *,
+        edge_ids: Any = None,
+        num_sources: int | None = None,
+        num_destinations: int | None = None,
+    ) -> "EdgeIndex":
+        """Rows are destinations: the edges into node v come from `sources[row_ptr[v]:row_ptr[v + 1]]`."""
+        sources = as_indices("sources", sources)
+        row_ptr = as_pointers(row_ptr, len(sources), num_destinations)
+        tensor = torch.stack([sources, row_numbers(row_ptr.diff(), len(sources))])
+        edges = cls(tensor, edge_ids=edge_ids, num_sources=num_sources, num_destinations=len(row_ptr) - 1)
+        return edges._set(row_ptr=row_ptr)
+
+    @property
+    def sources(self) -> torch.Tensor:
+        return self.tensor[0]
+
+    @property
+    def destinations(self) -> torch.Tensor:
+        return self.tensor[1]
+
+    def __len__(self) -> int:
+        """The number of edges."""
+        return self.tensor.shape[1]
+
+    def feature_rows(self) -> torch.Tensor:
+        """Each edge's row of the edge features."""
+        return torch.arange(len(self), device=self.tensor.device) if self.edge_ids is None else self.edge_ids
+
+    def by_destination(self, nodes: int) -> "EdgeIndex":
+        """The same edges as CSR over `nodes` destinations. Their ids still point at their features."""
+        order = self.destinations.argsort(stable=True)
+        counts = torch.bincount(self.destinations, minlength=nodes)
+        return EdgeIndex.from_csr(
+            torch.nn.functional.pad(counts.cumsum(0), (1, 0)),
+            self.sources[order],
+            edge_ids=self.feature_rows()[order],
+            num_sources=self.num_sources,
+            num_destinations=nodes,
+        )

@@ -1,0 +1,235 @@
+"""A packed graph under PyTorch Geometric's loaders. Only this module needs torch_geometric."""
+
+import copy
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch_geometric import data as pyg
+
+from ..quantization.errors import ConfigError, DataError, did_you_mean, listing
+from ..storage.rowstore import as_rows
+from .batches.record import check_range
+from .graph import EdgeType, PackedGraph
+from .store import FeatureStore
+from .tensors import on_host
+
+__all__ = ["FillFeatures", "PackedFeatureStore", "PackedGraphStore", "stores", "structure"]
+
+Source = PackedGraph | str | os.PathLike[str]
+Group = str | EdgeType | None
+
+
+def _open(graph: Source) -> PackedGraph:
+    return graph if isinstance(graph, PackedGraph) else PackedGraph(graph)
+
+
+def _is_hetero(graph: PackedGraph, hetero: bool | None) -> bool:
+    if hetero is False and not graph.is_homogeneous:
+        raise ConfigError(f"{graph} has several node or edge tables, so it can only be heterogeneous")
+    return bool(hetero) or not graph.is_homogeneous
+
+
+class _Table:
+    """One table's attributes under PyG's names."""
+
+    def __init__(self, store: FeatureStore, is_edge: bool, columns: Sequence[str], packed: bool) -> None:
+        self.store, self._packed = store, packed
+        self.features, self.number, self._label = ("edge_attr", "e_id", "edge_y") if is_edge else ("x", "n_id", "y")
+        self._own = [self.number, *[self.features] * bool(store.codec.width)]
+        self.chosen = [name for name in columns if name in store.columns]
+        if store.label and isinstance(store.column(store.label, []), torch.Tensor):
+            self._own.append(self._label)
+        self.listed = list(dict.fromkeys([*self._own, *store.sparse_names, *self.chosen]))
+        self.known = [*self._own, *store.sparse_names, *store.columns]
+
+    def get(self, name: str, rows: Any) -> Any:
+        store, rows = self.store, slice(None) if rows is None else rows
+        if name not in self.known:
+            raise KeyError(f"there is no attribute {name!r}.{did_you_mean(name, self.known)} See {listing(self.known)}")
+        if name not in self._own:
+            return store.sparse(name, rows).to_coo() if name in store.sparse_names else store.column(name, rows)
+        if name == self.features:
+            return store.packed(rows) if self._packed else store[rows]
+        if name == self.number:
+            return torch.tensor(as_rows(on_host(rows), len(store))[0])
+        return store.column(store.label or "", rows)
+
+
+class _Tables:
+    def __init__(self, graph: PackedGraph, columns: Sequence[str], packed: bool) -> None:
+        self.graph = graph
+        self.nodes = {name: _Table(store, False, columns, packed) for name, store in graph.nodes.items()}
+        self.edges = {name: _Table(store, True, columns, packed) for name, store in graph.edges.items()}
+        known = {name for store in (graph.nodes | graph.edges).values() for name in store.columns}
+        for name in set(columns) - known:
+            raise ConfigError(f"no table of the graph has a column {name!r}.{did_you_mean(name, known)}")
+
+    def only(self) -> tuple[_Table, _Table]:
+        """The node and the edge table of a homogeneous graph."""
+        _is_hetero(self.graph, False)
+        (nodes,), (edges,) = self.nodes.values(), self.edges.values()
+        return nodes, edges
+
+
+class PackedFeatureStore(pyg.FeatureStore):
+    """Serves `x`, `y`, `edge_attr`, sparse features and passed-through columns, and is read-only.
+
+    A group is a node table's name or an edge type, or None in a homogeneous graph. Edge attributes are indexed by
+    edge id. Loaders put `x`, `y`, sparse features and `columns` on each batch's nodes; `FillFeatures` does the edges.
+    """
+
+    def __init__(
+        self, graph: Source, *, hetero: bool | None = None, columns: Sequence[str] = (), packed: bool = False
+    ) -> None:
+        super().__init__()
+        self.graph = _open(graph)
+        self._hetero, self._tables = _is_hetero(self.graph, hetero), _Tables(self.graph, columns, packed)
+
+    def get_all_tensor_attrs(self) -> list[pyg.TensorAttr]:
+        groups: dict[Group, _Table] = {None: self._tables.only()[0]} if not self._hetero else {**self._tables.nodes}
+        # PyG's loaders index all that a homogeneous store lists by node, so its edge attributes must stay unlisted.
+        if self._hetero:
+            groups |= {self.graph.edge_types[name]: table for name, table in self._tables.edges.items()}
+        return [pyg.TensorAttr(group, name) for group, table in groups.items() for name in table.listed]
+
+    def _table(self, attr: pyg.TensorAttr) -> _Table | None:
+        group, tables = attr.group_name, self._tables
+        if group is None and self.graph.is_homogeneous:
+            return next((table for table in tables.only() if attr.attr_name in table.known), None)
+        if isinstance(group, tuple):
+            return tables.edges[group[1]] if group in self.graph.edge_types.values() else None
+        return tables.nodes.get(group) or tables.edges.get(group)
+
+    def _get_tensor(self, attr: pyg.TensorAttr) -> Any:
+        if (table := self._table(attr)) is None:
+            raise KeyError(f"{self.graph} has no attribute {attr.attr_name!r} in the group {attr.group_name!r}")
+        return table.get(attr.attr_name, attr.index)
+
+    def _get_tensor_size(self, attr: pyg.TensorAttr) -> tuple[int, ...] | None:
+        if (table := self._table(attr)) is None or attr.attr_name not in table.known:
+            return None
+        rows = (len(table.store),) if attr.index is None else as_rows(on_host(attr.index), len(table.store))[1]
+        return *rows, *getattr(table.get(attr.attr_name, []), "shape", ())[1:]
+
+    def _put_tensor(self, tensor: Any, attr: pyg.TensorAttr) -> bool:
+        raise ConfigError("a PackedFeatureStore is read-only. Pack the values as a column, or index them by n_id.")
+
+    def _remove_tensor(self, attr: pyg.TensorAttr) -> bool:
+        return False
+
+
+class PackedGraphStore(pyg.GraphStore):
+    """The edges as COO in table order, so that a sampler's `e_id` is a row of the edge table. It is read-only."""
+
+    def __init__(self, graph: Source, *, hetero: bool | None = None) -> None:
+        super().__init__()
+        self.graph = _open(graph)
+        hetero = _is_hetero(self.graph, hetero)
+        self._types = {kind if hetero else None: kind for kind in self.graph.edge_types.values()}
+        for name in self.graph.edges:
+            self.graph.edge_index(name)  # Built now, so that the workers share it.
+
+    def get_all_edge_attrs(self) -> list[pyg.EdgeAttr]:
+        sizes = {name: len(store) for name, store in self.graph.nodes.items()}
+        return [pyg.EdgeAttr(key, "coo", size=(sizes[src], sizes[dst])) for key, (src, _, dst) in self._types.items()]
+
+    def _get_edge_index(self, edge_attr: pyg.EdgeAttr) -> tuple[torch.Tensor, ...] | None:
+        if edge_attr.edge_type not in self._types or edge_attr.layout.value != "coo":
+            return None
+        return self.graph.edge_index(self._types[edge_attr.edge_type][1]).unbind()
+
+    def _put_edge_index(self, edge_index: Any, edge_attr: pyg.EdgeAttr) -> bool:
+        return False  # Given a stored CSC layout, PyG's samplers would number the edges in its order.
+
+    def _remove_edge_index(self, edge_attr: pyg.EdgeAttr) -> bool:
+        return False
+
+
+def stores(
+    graph: Source, *, hetero: bool | None = None, columns: Sequence[str] = (), packed: bool = False
+) -> tuple[PackedFeatureStore, PackedGraphStore]:
+    """The pair that PyG's loaders take in place of a `Data`. With `packed`, features come as bytes."""
+    graph = _open(graph)
+    features = PackedFeatureStore(graph, hetero=hetero, columns=columns, packed=packed)
+    return features, PackedGraphStore(graph, hetero=hetero)
+
+
+def structure(graph: Source, *, hetero: bool | None = None) -> pyg.Data | pyg.HeteroData:
+    """The whole graph with no features: its edges, `n_id` and `e_id`. Cut it up, then call `FillFeatures`."""
+    graph = _open(graph)
+    data = pyg.HeteroData() if (hetero := _is_hetero(graph, hetero)) else pyg.Data()
+    for name, store in graph.nodes.items():
+        nodes = data[name] if hetero else data
+        nodes.num_nodes, nodes.n_id = len(store), torch.arange(len(store))
+    for name, store in graph.edges.items():
+        edges = data[graph.edge_types[name]] if hetero else data
+        edges.edge_index, edges.e_id = graph.edge_index(name), torch.arange(len(store))
+    return data
+
+
+class FillFeatures:
+    """Gives a `Data` or `HeteroData` its `x` and `edge_attr`. Use it as a loader's `transform` or `collate_fn`.
+
+    What the batch lacks is fetched by `n_id` and `e_id`: the features, labels, sparse features and `columns`.
+    Features that it holds as packed bytes are decoded on the device that they are on. With `packed`, features are
+    fetched as bytes and left so, for a second `FillFeatures` after `batch.to(device)`.
+    """
+
+    def __init__(self, graph: Source, *, columns: Sequence[str] = (), packed: bool = False) -> None:
+        self.graph, self._packed = _open(graph), packed
+        self._tables = _Tables(self.graph, columns, packed)
+        self._decoders: dict[tuple[_Table, torch.device], torch.nn.Module] = {}
+        for name in self.graph.edges:
+            self.graph.edge_index(name)  # Built now, so that the workers share it.
+
+    def __call__(self, batch: Any) -> Any:
+        """A shallow copy of the batch, filled. A list of samples is first joined into one batch."""
+        batch = pyg.Batch.from_data_list(list(batch)) if isinstance(batch, list | tuple) else copy.copy(batch)
+        if not isinstance(batch, pyg.HeteroData):
+            nodes, edges = self._tables.only()
+            self._fill(nodes, batch)
+            if "edge_index" in batch or edges.features in batch:
+                self._fill_edges(self.graph.edge_type()[1], batch, batch, batch)
+            return batch
+        for name in batch.node_types:
+            if name in self._tables.nodes:
+                self._fill(self._tables.nodes[name], batch[name])
+        for kind in batch.edge_types:
+            # PyG's ToUndirected adds each type's reverse under this name, with the same edge ids.
+            reverse = kind[2], kind[1].removeprefix("rev_"), kind[0]
+            if own := next((one for one in (kind, reverse) if one in self.graph.edge_types.values()), None):
+                self._fill_edges(own[1], batch[kind], batch[kind[0]], batch[kind[2]])
+        return batch
+
+    def _fill_edges(self, name: str, edges: Any, sources: Any, destinations: Any) -> None:
+        table = self._tables.edges[name]
+        if _lacking(table, edges) and "e_id" in edges and all("n_id" in end for end in (sources, destinations)):
+            ends = torch.stack([sources.n_id[edges.edge_index[0]], destinations.n_id[edges.edge_index[1]]]).cpu()
+            check_range("e_id", edges.e_id, len(table.store))
+            stored = self.graph.edge_index(name)[:, edges.e_id.cpu()]
+            if ends.shape != stored.shape or not ((ends == stored).all(0) | (ends.flip(0) == stored).all(0)).all():
+                raise DataError(
+                    f"the batch's e_id are not the rows of its edges in the table {name!r}, so they would get other "
+                    "edges' features. A transform that adds, merges or reorders edges must keep e_id in step."
+                )
+        self._fill(table, edges)
+
+    def _fill(self, table: _Table, part: Any) -> None:
+        held = getattr(part, table.features, None)
+        if not self._packed and isinstance(held, torch.Tensor) and held.dtype == torch.uint8:
+            if (table, held.device) not in self._decoders:
+                self._decoders[table, held.device] = table.store.dequantizer().to(held.device)
+            part[table.features] = self._decoders[table, held.device](held)
+        if table.number in part:
+            rows = part[table.number]
+            for name in _lacking(table, part):
+                values = table.get(name, rows)
+                part[name] = values if rows.is_cpu or isinstance(values, list) else values.to(rows.device)
+        elif held is None and table.store.codec.width:
+            raise DataError(f"the batch has neither {table.features} as bytes nor {table.number} to fetch it by.")
+
+
+def _lacking(table: _Table, part: Any) -> list[str]:
+    return [name for name in table.listed if name != table.number and name not in part]

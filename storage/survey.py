@@ -1,0 +1,73 @@
+"""Which passed-through columns are regular over a whole table, so that every batch of one can take the same form."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from . import files
+from .cache import cached_file
+from .columns import is_vector, item_type, plain_array
+from .fit import Fit
+from .output import OutputTable
+
+Shapes = dict[str, list[int]]
+"""For each regular column the shape of one row's value: `[]`, or `[length]` for a list."""
+
+
+def passed_through(table: OutputTable, fit: Fit) -> list[str]:
+    """The shards' columns that hold no feature, dense or sparse."""
+    sparse = {field.name for feature in fit.sparse for field in feature.fields(feature.name)}
+    return [name for name in table.columns if name not in sparse]
+
+
+def _has_numbers(kind: pa.DataType) -> bool:
+    item = item_type(kind)
+    tests = pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_temporal
+    return any(test(item) for test in tests) and not pa.types.is_interval(item)
+
+
+def _shape(array: pa.Array) -> list[int] | None:
+    items, shape = plain_array(array), []
+    if is_vector(items.type):
+        lengths = pc.min_max(pc.list_value_length(items)).as_py()
+        if items.null_count or lengths["min"] != lengths["max"]:
+            return None
+        items, shape = plain_array(items.flatten()), [lengths["min"]]
+    return shape if pa.types.is_floating(items.type) or not items.null_count else None
+
+
+def regular_shapes(batch: pa.RecordBatch) -> Shapes:
+    """The columns of a non-empty batch that an array holds exactly: numbers or equally long lists of them.
+
+    Only floats may be null, since they have NaN.
+    """
+    shapes = {field.name: _shape(batch.column(field.name)) for field in batch.schema if _has_numbers(field.type)}
+    return {name: shape for name, shape in shapes.items() if shape is not None}
+
+
+def common_shapes(parts: Iterable[Shapes]) -> Shapes:
+    """What holds for the rows of all parts together."""
+    common: Shapes | None = None
+    for part in parts:
+        common = part if common is None else {name: shape for name, shape in common.items() if part.get(name) == shape}
+    return common or {}
+
+
+def table_shapes(table: OutputTable, columns: list[str]) -> Shapes:
+    """The regular ones among `columns`. Where the type does not settle it, they are read once and the answer cached."""
+    kinds = {field.name: field.type for field in table.entry.shard_schema if field.name in columns}
+    floats = {name for name, kind in kinds.items() if pa.types.is_floating(kind)}
+    unsure = [name for name, kind in kinds.items() if _has_numbers(kind) and name not in floats]
+
+    def scan(path: Path) -> None:
+        path.write_text(json.dumps(common_shapes(map(regular_shapes, filter(len, table.all_batches(unsure))))))
+
+    shapes: Shapes = {name: [] for name in floats}
+    if not unsure:
+        return shapes
+    key = files.checksum(json.dumps([unsure, [shard.checksum for shard in table.entry.shards]]).encode())
+    path = cached_file(table.output.folder, f"{key}.shapes", scan, lambda path: path.read_bytes().endswith(b"}"))
+    return shapes | json.loads(path.read_text())
