@@ -19,8 +19,11 @@ INPUT, OUTPUT = "packed", "features"
 _OPSET, _IR_VERSION = 18, 8  # The first with BitwiseAnd.
 
 
-def onnx_decoder(codec: Codec, feature_names: Sequence[str] | None = None) -> Any:
-    """An `onnx.ModelProto` from uint8 `packed [rows, bytes_per_row]` to float32 `features [rows, width]`."""
+def onnx_decoder(codec: Codec, feature_names: Sequence[str] | None = None, fit_id: str | None = None) -> Any:
+    """An `onnx.ModelProto` from uint8 `packed [rows, bytes_per_row]` to float32 `features [rows, width]`.
+
+    The names and the id, by default the codec's own, go into the model's metadata.
+    """
     for segment in codec.segments:
         if segment.form not in _FORMS:
             raise ConfigError(
@@ -37,7 +40,7 @@ def onnx_decoder(codec: Codec, feature_names: Sequence[str] | None = None) -> An
         slots, masked = np.zeros((2, codec.width), np.int32)
         slots[codec.mask.columns], masked[codec.mask.columns] = codec.mask.slots, 1
         values = graph.nan_where(graph.add("Mul", graph.columns(flags, slots), masked), values)
-    facts = {"fit_id": codec.fit_id, "scheme": codec.scheme}
+    facts = {"fit_id": fit_id or codec.fit_id, "scheme": codec.scheme}
     if feature_names is not None:
         facts["feature_names"] = json.dumps(list(feature_names))
     return graph.model(values, codec, facts)
