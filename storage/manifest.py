@@ -121,6 +121,8 @@ class Manifest(Record):
     tables: dict[str, Table] = Field(min_length=1)
     checksums: dict[RelativePath, str]
     """Of every file but the shards, which carry their own."""
+    withdrawn: list[RelativePath] = Field(default_factory=list)
+    """Files that an earlier manifest published for other projects' readers. They are removed just after the commit."""
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json(indent=1).encode()

@@ -87,7 +87,7 @@ class RowStore:
     def __len__(self) -> int:
         return self._rows
 
-    def _gather(self, rows: np.ndarray, out: np.ndarray, read: Callable[[np.ndarray, np.ndarray], None]) -> None:
+    def _gather(self, rows: np.ndarray, out: np.ndarray, read: Callable[[np.ndarray, np.ndarray], object]) -> None:
         """Call `read(addresses, part of out)` while the rows' shards are mapped."""
         view = self._map.view
         if (addresses := view.addresses(rows)) is not None:

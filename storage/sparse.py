@@ -141,7 +141,7 @@ class SparseFit(Plain):
     @classmethod
     def fitted(cls, name: str, stats: SparseStats, bits: int, log_scale: bool, size: int | None) -> "SparseFit":
         parts = {"rows": RowCounts(1, np.zeros(0, np.int64)), "features_0": stats.values}
-        options = FitOptions(scheme="clip", bits=bits, log_scale=["values"] * log_scale)
+        options = FitOptions.model_validate({"bits": bits, "log_scale": ["values"] * log_scale})
         return cls(
             name, size or stats.size, bits, fit_statistics(Statistics(parts), Layout((Column("values"),)), options)
         )

@@ -1,0 +1,82 @@
+"""The `featpack` command."""
+
+import argparse
+import importlib
+import json
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from ..quantization.errors import ConfigError, FeatpackError, did_you_mean
+from . import commands
+
+INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    names = [module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__)]
+    if words and not words[0].startswith("-") and words[0] not in names:
+        raise ConfigError(f"unknown command {words[0]!r}.{did_you_mean(words[0], names)} See `featpack --help`.")
+    parser = _Parser(prog="featpack", description="Pack float features into 1 to 8 bits, and read them back in torch.")
+    parser.add_argument("--version", action="version", version=f"featpack {version('featpack')}")
+    subparsers, own = parser.add_subparsers(metavar="COMMAND", required=True), parser
+    for name in words[:1] if words and words[0] in names else names:
+        module = importlib.import_module(f".{name.replace('-', '_')}", commands.__name__)
+        own = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        own.set_defaults(main=module.main, takes_config=False)
+        module.add_arguments(own)
+    arguments, arguments.rest = parser.parse_known_args(words)
+    for word in () if arguments.takes_config else arguments.rest:
+        raise ConfigError(f"unknown option {word}.{did_you_mean(word.split('=')[0], own._option_string_actions)}")
+    return arguments
+
+
+def run_command(words: Sequence[str]) -> int:
+    """Carry out a command line, and return its exit status."""
+    try:
+        arguments = _parse(list(words))
+        arguments.main(arguments)
+        return 0
+    except KeyboardInterrupt:
+        status, message = INTERRUPTED, "interrupted. Nothing partial was published, and the same command resumes."
+    except BrokenPipeError:
+        return 1
+    except Exception as error:
+        if "--verbose" in words:
+            traceback.print_exc()
+        status, message = (
+            (error.exit_status, str(error)) if isinstance(error, FeatpackError) else (1, _last_words(error))
+        )
+    print(f"featpack: {message}", file=sys.stderr)
+    if "--json" in words:
+        print(json.dumps({"status": status, "message": message}))
+    return status
+
+
+def _last_words(error: Exception) -> str:
+    """A runner wraps a worker's error in its whole traceback."""
+    lines = str(error).strip().splitlines()
+    if isinstance(error, OSError):
+        return str(error)
+    return f"{type(error).__name__}: {lines[-1] if lines else ''} (a job shows its traceback with --verbose)"
+
+
+def main() -> NoReturn:
+    status = run_command(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        # After Ctrl-C or a failure the runner's threads may still be at work, and Python would wait for them.
+        if status:
+            os._exit(status)
+    sys.exit(0)

@@ -1,0 +1,18 @@
+"""Write an output's rows as floats."""
+
+import argparse
+
+from ...storage import Output
+from ...storage.decode import write_decoded
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("--output", required=True, metavar="FILE", help=".npy, or .parquet with the other columns too")
+    parser.add_argument("--table", help="which table, if there are several")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    table = Output(arguments.folder).table(arguments.table)
+    write_decoded(table, arguments.output)
+    print(f"Wrote {table.entry.rows:,} rows to {arguments.output}")

@@ -1,0 +1,23 @@
+"""Describe an output."""
+
+import argparse
+import json
+
+from ...storage import Output
+from ...storage.describe import describe
+from ..summary import print_summary
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("--table", help="only this table")
+    parser.add_argument("--all", action="store_true", help="list every feature, not only the worst")
+    parser.add_argument("--json", action="store_true", help="print everything as JSON")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    description = describe(Output(arguments.folder), arguments.table)
+    if arguments.json:
+        print(json.dumps(description))
+    else:
+        print_summary(description, every_feature=arguments.all)

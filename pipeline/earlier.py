@@ -1,0 +1,155 @@
+"""What a job takes from earlier outputs: a fit, saved statistics, or the table that it appends to."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import pyarrow as pa
+
+from ..quantization.errors import ConfigError, DataError, listing
+from ..quantization.options import FitOptions
+from ..quantization.statistics import Statistics
+from ..storage import Fit, Output
+from ..storage.errors import ManifestError
+from ..storage.inputs import InputFile
+from ..storage.manifest import DEFAULT_TABLE, encode_schema
+from ..storage.output import OutputTable
+from ..storage.packing import ShardColumns, fit_table
+from ..storage.plan import parse_plan
+from ..storage.quality import assess, baseline_of
+from ..storage.roles import TableSpec
+from .config import TableConfig
+
+
+@dataclass
+class GivenFit:
+    fit: Fit
+    baseline: list[dict[str, Any]]
+    statistics: Statistics | None = None
+    """If it was fitted just now, from saved statistics."""
+    spec: TableSpec | None = None
+
+
+def _open(option: str, folder: str, table: str) -> OutputTable:
+    try:
+        output = Output(folder)
+    except ManifestError as error:
+        raise ConfigError(f"{option}: {error}") from None
+    lone = len(output.manifest.tables) == 1 and DEFAULT_TABLE in (table, *output.manifest.tables)
+    return output.table(None if lone or table == DEFAULT_TABLE else table)
+
+
+def given_fit(name: str, config: TableConfig, existing: OutputTable | None) -> GivenFit | None:
+    """The fit that lets the table skip pass 1, if there is one."""
+    if config.statistics and (config.fit or existing):
+        raise ConfigError("--statistics makes a new fit, so it cannot go with --fit or --append.")
+    if config.statistics:
+        return _from_statistics([_open("--statistics", folder, name) for folder in config.statistics], config)
+    source = _open("--fit", config.fit, name) if config.fit else existing
+    if source is None:
+        return None
+    if existing and existing.entry.fit_id != source.entry.fit_id:
+        raise ConfigError(f"--append: {existing.output.folder} has another fit than --fit. Leave --fit out.")
+    fit = source.fit()
+    fitted = FitOptions(**fit.options).model_dump(mode="json") | {"sparse": [feature.name for feature in fit.sparse]}
+    fitted["bits"] = fitted["bits"] or (8 if fitted["scheme"] == "clip" else None)
+    for key, value in (config.given(FitOptions) | ({"sparse": config.sparse} if config.sparse else {})).items():
+        if value != fitted[key]:
+            raise ConfigError(
+                f"--{key.replace('_', '-')} is {value}, but the fit of {source.output.folder} has {fitted[key]}. "
+                "Leave the option out, or fit again."
+            )
+    return GivenFit(fit, baseline_of(source.quality()))
+
+
+def _from_statistics(sources: list[OutputTable], config: TableConfig) -> GivenFit:
+    fits = [source.fit() for source in sources]
+    for source, fit in zip(sources, fits, strict=True):
+        if (fit.layout, [own.name for own in fit.sparse]) != (fits[0].layout, [own.name for own in fits[0].sparse]):
+            raise ConfigError(
+                f"--statistics: {source.output.folder} has other features than {sources[0].output.folder}."
+            )
+    labels = {source.entry.label for source in sources}
+    dropped = {"damage"} if len(labels) == 1 else {"damage", "classes"}
+    saved = (source.statistics().parts for source in sources)
+    kept = (Statistics({name: part for name, part in parts.items() if name not in dropped}) for parts in saved)
+    statistics, given = reduce(Statistics.merge, kept), config.given(FitOptions)
+    # What is said of single columns carries over. The scheme's options do so only if none is given anew.
+    inherited = {
+        key: value for key, value in fits[0].options.items() if not given or key in ("raw", "fill", "nullable")
+    }
+    spec = TableSpec(
+        columns=list(fits[0].layout.columns),
+        label=labels.pop() if len(labels) == 1 else None,
+        passed=[],
+        sparse=[feature.name for feature in fits[0].sparse],
+        sparse_size=config.sparse_size,
+        source_schema=encode_schema(pa.schema([])),
+        options=inherited | given,
+    )
+    fit = fit_table(spec, statistics)
+    return GivenFit(fit, baseline_of(assess(spec, fit, statistics)), statistics, spec)
+
+
+def inherit(config: TableConfig, existing: OutputTable) -> TableConfig:
+    """An appended run's options, with the table's id, label, columns and format where it leaves them out."""
+    entry, plans = existing.entry, existing.entry.runs[-1:]
+    if not plans:
+        return config
+    last = next(own for own in existing.output.load(parse_plan, plans[0].plan).tables if own.name == existing.name)
+    fixed = {"id": entry.id, "label": entry.label, "format": entry.format}
+    fixed |= entry.edges.model_dump(include={"src", "dst", "src_table", "dst_table"}) if entry.edges else {}
+    for key, value in fixed.items():
+        if key in config.model_fields_set and getattr(config, key) not in (None, value):
+            raise ConfigError(f"--append: the output has --{key} {value}, not {getattr(config, key)}.")
+    earlier = existing.output.manifest.config
+    earlier = earlier | earlier.get("tables", {}).get(existing.name, {})
+    carried = last.input_options | {key: earlier[key] for key in ("keep", "drop") if key in earlier}
+    return TableConfig(**carried | config.model_dump(exclude_unset=True) | fixed)
+
+
+def new_files(found: list[InputFile], existing: OutputTable, run_name: str | None) -> list[InputFile]:
+    """The files that no other run of the table has packed."""
+    packed = {}
+    for run in existing.entry.runs:
+        if run.name != run_name:
+            plan = next(own for own in existing.output.load(parse_plan, run.plan).tables if own.name == existing.name)
+            packed.update({file.path: (file.size, file.version, run.name) for file in plan.files})
+    for file in found:
+        if file.path in packed and packed[file.path][:2] != (file.size, file.version):
+            raise DataError(
+                f"{file.path} has changed since it was packed. "
+                f"To replace those rows, append that run's files again with --run-name {packed[file.path][2]}."
+            )
+    return [file for file in found if file.path not in packed]
+
+
+def conform(spec: TableSpec, fit: Fit, existing: OutputTable) -> TableSpec:
+    """The spec with the existing shards' columns, in their order and types."""
+    if not existing.entry.runs:
+        return spec
+    stored, schema = existing.entry.shard_schema, spec.input_schema
+    own = ShardColumns(spec, fit, existing.entry.format).schema
+    if differing := set(own.names) ^ set(stored.names):
+        raise DataError(
+            f"--append: the input and the output differ in the columns {listing(sorted(differing))}. "
+            "Supply those that are missing, and leave new ones out with --drop."
+        )
+    for name in spec.passed:
+        have, want = schema.field(name), stored.field(name)
+        if have.type != want.type:
+            if not _widens(have.type, want.type):
+                raise DataError(f"--append: the column {name!r} holds {have.type}, but the output has {want.type}.")
+            schema = schema.set(schema.get_field_index(name), want)
+    passed = [name for name in stored.names if name in spec.passed]
+    return TableSpec(**spec.model_dump() | {"passed": passed, "source_schema": encode_schema(schema)})
+
+
+def _widens(have: pa.DataType, want: pa.DataType) -> bool:
+    """Whether a checked cast keeps every value or fails."""
+    types = pa.types
+    if types.is_null(have) or (types.is_integer(have) and types.is_integer(want)):
+        return True
+    if types.is_floating(have) and types.is_floating(want):
+        return bool(have.bit_width <= want.bit_width)
+    return {have, want} <= {pa.string(), pa.large_string()}

@@ -1,0 +1,18 @@
+"""Where and how the job runs. None of this changes its result."""
+
+from typing import Any
+
+from pydantic import Field
+
+from ..quantization.options import Options
+
+
+class RunnerOptions(Options):
+    workers: int | None = Field(None, ge=1, le=4096)
+    """How many units of work run at once (locally, one for each core unless given)."""
+    runner: str | None = None
+    """The Beam runner (this machine unless given)."""
+    beam: dict[str, Any] = Field(default_factory=dict)
+    """Beam's own options by name. On the command line, write them as Beam does: --project=NAME."""
+    verbose: bool = False
+    """Show Beam's log, and the traceback of an error."""

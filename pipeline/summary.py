@@ -1,0 +1,72 @@
+"""An output described for a person at a terminal."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from ..quantization.errors import listing
+
+_WORST = 5
+
+
+def console() -> Console:
+    """Prints users' text as it is."""
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def _figure(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def print_summary(description: dict[str, Any], *, every_feature: bool = False) -> None:
+    """`description` comes from `storage.describe`."""
+    out = console()
+    for table in description["tables"].values() if "tables" in description else [description]:
+        where = f"{description['output']}, table {table['table']}" if "tables" in description else description["output"]
+        width = len(table["feature_names"])
+        out.print(f"{where}: {table['rows']:,} rows × {width:,} features, {table['scheme']}", style="bold")
+        lines = {}
+        if width:
+            ratio = f", {table['float32_bytes'] / table['packed_bytes']:.1f} times smaller" * bool(
+                table["packed_bytes"]
+            )
+            before, after = decimal(table["float32_bytes"]), decimal(table["packed_bytes"])
+            lines["features"] = f"{before} as float32 -> {after} ({table['bytes_per_row']:,} bytes a row{ratio})"
+            how = "mean squared error over variance" + ("" if table["measured"] else ", estimated")
+            lines["error"] = f"{_figure(table['nmse'], '.3g')} ({how})"
+        if table["sparse"]:
+            lines["sparse"] = listing(f"{own['name']} ({own['entries']:,} entries)" for own in table["sparse"])
+        files = f"{table['shards']:,} {table['format']} shard{'s' * (table['shards'] != 1)}"
+        lines["on disk"] = f"{decimal(table['stored_bytes'])} in {files}" if table["packed"] else "the fit only"
+        if len(table["runs"]) > 1:
+            lines["runs"] = listing(f"{run['name']} ({run['rows']:,} rows)" for run in table["runs"])
+        lines["passed through"] = listing(table["passed_through"], 20) or "nothing"
+        if table["class_means"]:
+            lines["class means"] = f"{len(table['class_means']):,} classes of {table['label']}"
+        lines["fit_id"] = table["fit_id"]
+        for name, text in lines.items():
+            out.print(f"  {name:<15}{text}")
+        if width:
+            out.print(_features(table, every_feature), soft_wrap=False)
+        for warning in table["warnings"]:
+            out.print(f"Warning: {warning}", style="yellow")
+
+
+def _features(table: dict[str, Any], every_feature: bool) -> Table:
+    grid = Table(box=None, padding=(0, 0, 0, 2))
+    grid.add_column("feature" if every_feature else "worst features", overflow="fold")
+    columns = {"nmse": ("error", ".3g"), "clipped_share": ("clipped", ".2%"), "missing_share": ("missing", ".2%")}
+    for title, _ in columns.values():
+        grid.add_column(f"{title} (at fit)" if table["baseline"] else title, justify="right")
+    order = range(len(table["features"]))
+    worst = sorted(order, key=lambda index: -(table["features"][index]["nmse"] or 0))[:_WORST]
+    for index in order if every_feature else worst:
+        feature = table["features"][index]
+        cells = [_figure(feature[key], spec) for key, (_, spec) in columns.items()]
+        if table["baseline"]:
+            before = [_figure(table["baseline"][index][key], spec) for key, (_, spec) in columns.items()]
+            cells = [f"{now} ({then})" for now, then in zip(cells, before, strict=True)]
+        grid.add_row(feature["name"], *cells)
+    return grid

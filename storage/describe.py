@@ -1,0 +1,58 @@
+"""An output in brief, as `featpack inspect --json` prints it."""
+
+import json
+import math
+from typing import Any
+
+from .output import Output, OutputTable
+
+
+def describe(output: Output, table: str | None = None, *, latest_run: bool = False) -> dict[str, Any]:
+    """A lone or named table's keys stand at the top. Otherwise each table's are under `tables`.
+
+    With `latest_run`, errors and warnings are those of the rows that the last job added.
+    """
+    manifest = output.manifest
+    head = {"format_version": manifest.format_version, "output": output.folder, "job": manifest.job}
+    if table is not None or len(manifest.tables) == 1:
+        return head | _describe_table(output.table(table), latest_run)
+    return head | {
+        "rows": manifest.rows,
+        "tables": {own.name: _describe_table(own, latest_run) for own in output.tables()},
+    }
+
+
+def _describe_table(table: OutputTable, latest_run: bool) -> dict[str, Any]:
+    entry, fit, quality, classes = table.entry, table.fit(), table.quality(), table.class_means()
+    for run in entry.runs if latest_run else ():
+        if run.request == table.output.manifest.request:
+            quality = table.output.load(json.loads, run.quality)
+    rows = entry.rows if entry.runs else quality["rows"]
+    stored = {field.name for feature in fit.sparse for field in feature.fields(feature.name)}
+    return {
+        "table": table.name,
+        "packed": bool(entry.runs),
+        "rows": rows,
+        "rejected": sum(run.rejected for run in entry.runs),
+        "scheme": fit.codec.scheme,
+        "fit_id": entry.fit_id,
+        "feature_names": fit.feature_names,
+        "bytes_per_row": entry.bytes_per_row,
+        "float32_bytes": 4 * rows * fit.codec.width,
+        "packed_bytes": rows * entry.bytes_per_row,
+        "stored_bytes": sum(shard.bytes for shard in entry.shards),
+        "format": entry.format,
+        "shards": len(entry.shards),
+        "runs": [{"name": run.name, "rows": run.rows} for run in entry.runs],
+        "id": entry.id,
+        "label": entry.label,
+        "passed_through": [name for name in table.columns if name not in stored],
+        **{key: quality[key] for key in ("measured", "nmse", "features", "cosine_error", "sparse", "baseline")},
+        "warnings": [warning["message"] for warning in quality["warnings"]],
+        "class_means": {
+            row["label"] if isinstance(row["label"], str) else json.dumps(row["label"]): [
+                None if math.isnan(mean) else mean for mean in row["means"]
+            ]
+            for row in (classes.to_pylist() if classes else ())
+        },
+    }

@@ -1,0 +1,129 @@
+"""Fitting and packing inside a user's own pipeline of Arrow batches."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.transforms.window import GlobalWindows
+
+from ..quantization.errors import ConfigError, DataError
+from ..quantization.options import FitOptions
+from ..quantization.statistics import Statistics
+from ..quantization.summary import Summary
+from ..storage import Fit, load_fit
+from ..storage.packing import RowParser, ShardColumns, TableCollector, fit_table
+from ..storage.roles import ColumnRoles, TableSpec, resolve
+from .combiners import MergeSummaries
+
+
+class _Options(FitOptions, ColumnRoles):
+    pass
+
+
+def _record_batches(element: pa.RecordBatch | pa.Table) -> list[pa.RecordBatch]:
+    if not isinstance(element, pa.RecordBatch | pa.Table):
+        raise DataError(f"expected an Arrow record batch or table, got {type(element).__name__}")
+    return [batch for batch in (element.to_batches() if isinstance(element, pa.Table) else [element]) if len(batch)]
+
+
+class FitQuantizer(beam.PTransform):
+    """From Arrow record batches or tables in the global window to the one `Fit` that `featpack run` would make.
+
+    Takes the config's column roles and fit options as keywords, such as `features`, `id`, `label` and `bits`. Every
+    batch must yield the same feature columns. Retries are safe.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        _Options(**options)
+        self._options = options
+
+    def expand(self, batches: beam.PCollection) -> beam.PCollection:
+        if not batches.windowing.is_default():
+            raise ConfigError("FitQuantizer fits all rows at once, so it needs the global window.")
+        gathered = batches | "Gather" >> beam.ParDo(_Gather(self._options)).with_outputs("specs", main="parts")
+        parts = gathered.parts | "Merge" >> beam.CombinePerKey(MergeSummaries())
+        specs = gathered.specs | "Columns" >> beam.Distinct()
+        once = batches.pipeline | "Once" >> beam.Create([None])
+        return once | "Fit" >> beam.Map(_fit, beam.pvalue.AsList(specs), beam.pvalue.AsIter(parts))
+
+
+class _Gather(beam.DoFn):
+    """Keeps one collector for a whole bundle, so that a summary covers many batches."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+
+    def start_bundle(self) -> None:
+        self._open: tuple[TableSpec, RowParser, TableCollector] | None = None
+
+    def process(self, element: pa.RecordBatch | pa.Table) -> None:
+        for batch in _record_batches(element):
+            if self._open is None:
+                options = _Options(**self._options)
+                given = options.model_dump(mode="json", include=set(FitOptions.model_fields), exclude_unset=True)
+                spec = resolve(batch.schema, options, given, lambda field, own=batch: [own[field.name]])  # type: ignore[misc]
+                self._open = spec, RowParser(spec), TableCollector(spec, spec.fit_options)
+            spec, parser, collector = self._open
+            for name in set(spec.fit_schema.names) - set(batch.schema.names):
+                raise DataError(f"a batch lacks the column {name!r}, which others have.")
+            collector.add(parser.parse(batch)[0])
+
+    def finish_bundle(self) -> Iterator[Any]:
+        if self._open:
+            spec, _, collector = self._open
+            yield beam.pvalue.TaggedOutput("specs", GlobalWindows.windowed_value(spec.model_dump_json()))
+            yield from map(GlobalWindows.windowed_value, collector.result().parts.items())
+
+
+def _fit(_: None, specs: list[str], parts: Iterable[tuple[str, Summary]]) -> Fit:
+    if not specs:
+        raise DataError("there are no rows to fit.")
+    first, *others = map(TableSpec.model_validate_json, specs)
+    for other in others:
+        if other.columns != first.columns:
+            raise DataError(f"the batches differ in their features: {first.columns} and {other.columns}. Name them.")
+    return fit_table(first, Statistics(dict(parts)))
+
+
+class Quantize(beam.PTransform):
+    """From Arrow batches to record batches with the column `packed` in place of the features.
+
+    `fit` is the output of `FitQuantizer`, a `Fit`, or the folder of an earlier output. Rows keep their order within
+    a batch. Other columns pass through, or only those in `keep`, or all but those in `drop`.
+    """
+
+    def __init__(
+        self,
+        fit: "beam.PCollection | Fit | str | os.PathLike[str]",
+        *,
+        keep: Iterable[str] | str = (),
+        drop: Iterable[str] | str = (),
+    ) -> None:
+        super().__init__()
+        self._fit, self._roles = fit, ColumnRoles().replace(keep=keep, drop=drop).model_dump()
+
+    def expand(self, batches: beam.PCollection) -> beam.PCollection:
+        fit = self._fit
+        if isinstance(fit, beam.PCollection):
+            fit = beam.pvalue.AsSingleton(fit)
+        elif isinstance(fit, str | os.PathLike):
+            fit = load_fit(fit)
+        return batches | "Pack" >> beam.ParDo(_Pack(self._roles), fit)
+
+
+class _Pack(beam.DoFn):
+    def __init__(self, roles: dict[str, Any]) -> None:
+        self._roles = roles
+
+    def start_bundle(self) -> None:
+        self._schema: pa.Schema | None = None
+
+    def process(self, element: pa.RecordBatch | pa.Table, fit: Fit) -> Iterator[pa.RecordBatch]:
+        for batch in _record_batches(element):
+            if self._schema is None or not batch.schema.equals(self._schema):
+                spec = resolve(batch.schema, ColumnRoles(**self._roles), fit.options, lambda _: (), fit)
+                self._schema, self._parser, self._columns = batch.schema, RowParser(spec, fit), ShardColumns(spec, fit)
+            yield self._columns.batch(self._parser.parse(batch)[0])

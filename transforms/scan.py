@@ -1,0 +1,81 @@
+"""Pass 1: gather each unit's statistics, and fit each table from their merge."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import apache_beam as beam
+
+from ..quantization.errors import BadValueError, DataError, FeatpackError, listing
+from ..quantization.options import FitOptions
+from ..quantization.plain import to_bytes
+from ..quantization.statistics import Statistics
+from ..quantization.summary import Summary
+from ..storage.commit import check_bad_share
+from ..storage.packing import TableCollector, fit_table
+from ..storage.plan import Fitted, Plan
+from .units import COUNTS, Fault, PlanFile, UnitDoFn, UnitReader, count, stated
+
+
+class Counted(NamedTuple):
+    unit: int
+    read: int
+    rejected: int
+    first_rejected: str
+
+
+class ScanUnit(UnitDoFn):
+    """Emits `((table, part), summary)`, and a `Counted`. Units of a table that already has its fit are skipped."""
+
+    def __init__(self, plan: PlanFile, tables: frozenset[int]) -> None:
+        super().__init__(plan)
+        self._tables = tables
+
+    def work(self, plan: Plan, unit: int) -> Iterator[Any]:
+        index = plan.units[unit].table
+        if index not in self._tables:
+            return
+        table = plan.tables[index]
+        examples: list[str] = []
+
+        def reject(place: Callable[[], str], problem: BadValueError, _: object) -> None:
+            if not examples:
+                examples.append(stated(place(), problem))
+
+        collector = TableCollector(table.spec, FitOptions(**table.collect) if table.collect else table.spec.fit_options)
+        reader = UnitReader(plan, unit, None, reject)
+        for rows in reader:
+            collector.add(rows)
+        count("rows_counted", reader.read)
+        yield beam.pvalue.TaggedOutput(COUNTS, Counted(unit, reader.read, reader.rejected, "".join(examples)))
+        yield from (((index, name), part) for name, part in collector.result().parts.items())
+
+
+def save_fit(
+    element: tuple[int, Iterable[tuple[str, Summary]]],
+    plan_file: PlanFile,
+    counts: Iterable[Counted],
+    faults: Iterable[Fault],
+) -> Iterator[Fault]:
+    """Fit a table and save it for pass 2 and for a rerun. Of two attempts, the first to finish counts."""
+    if any(True for _ in faults):
+        return
+    (index, parts), plan = element, plan_file.load()
+    table, folder = plan.tables[index], plan.folder
+    own = sorted(counted for counted in counts if plan.units[counted.unit].table == index)
+    try:
+        statistics, read = Statistics(dict(parts)), sum(counted.read for counted in own)
+        if not read:
+            raise DataError(f"the input has no rows: {listing(file.path for file in table.files)}.")
+        rejected = sum(counted.rejected for counted in own)
+        check_bad_share(table, rejected, read, next((c.first_rejected for c in own if c.rejected), ""))
+        if statistics.rows + rejected != read:
+            raise FeatpackError(f"pass 1 read {read:,} rows, but its statistics cover {statistics.rows + rejected:,}.")
+        fitted = Fitted(
+            fit=folder.write_fit(index, fit_table(table.spec, statistics)),
+            summaries=folder.attempt(index, "pass1", ".npz"),
+            counted={counted.unit: counted.read for counted in own},
+        )
+        folder.write(str(fitted.summaries), to_bytes(statistics.to_plain()))
+        folder.claim(folder.fitted(index), fitted)
+    except (FeatpackError, OSError) as error:
+        yield Fault.of(error, own[0].unit)
