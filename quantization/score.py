@@ -1,0 +1,19 @@
+"""One figure for a whole table's error."""
+
+import numpy as np
+
+from .allocation import units
+from .layout import Layout
+
+
+def table_error(layout: Layout, variance: np.ndarray, errors: np.ndarray) -> float | None:
+    """Mean squared `errors` over variance, across the features that vary. None if none does, or an error is unknown.
+
+    Features weigh as they do when bits are shared out: each against its own variance, but the dimensions of a vector
+    on one scale against their mean variance. An embedding's all but constant dimension then cannot swamp the figure.
+    """
+    varying = variance > 0
+    if not varying.any() or not np.isfinite(errors[varying]).all():
+        return None
+    unit = units(layout, variance, [None] * layout.width)
+    return float((errors / unit)[varying].sum() / (variance / unit).sum())
