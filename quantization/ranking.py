@@ -12,7 +12,7 @@ from .jit import kernel
 Ranker = Callable[[np.ndarray, np.ndarray], None]
 """Writes the codes of C-contiguous float32 `[rows, columns]` to the first columns of a uint8 matrix."""
 
-_TILE = 256
+_TILE = 256  # Columns or rows at a time, so that their edges and keys stay in cache.
 
 
 def ranker(edges: np.ndarray, codes: np.ndarray, bits: np.ndarray) -> Ranker:
@@ -61,17 +61,19 @@ def _estimate(
     x: np.ndarray, as_bits: np.ndarray, line: np.ndarray, edges: np.ndarray, codes: np.ndarray, out: np.ndarray
 ) -> None:
     """For evenly spaced edges: arithmetic gets within one of the rank, and one comparison settles it."""
-    width = x.shape[1]
-    size, keys, found = len(edges) // width, np.empty(width, np.int32), np.empty(width, np.uint32)
+    size, keys, found = len(edges) // x.shape[1], np.empty(_TILE, np.int32), np.empty(_TILE, np.uint32)
     last = np.float32(size - 2)
-    for i in range(len(x)):
-        for j in range(width):
-            position = (x[i, j] - line[0, j]) * line[1, j]
-            position = position if position > np.float32(0) else np.float32(0)
-            keys[j], found[j] = _key(as_bits[i, j]), np.int32(position if position < last else last) + j * size
-        for j in range(width):
-            entry = np.uint64(found[j])
-            out[i, j] = codes[entry + np.uint64(keys[j] >= edges[entry + np.uint64(1)])]
+    for start in range(0, x.shape[1], _TILE):
+        first, count = np.uint64(start), np.uint64(min(_TILE, x.shape[1] - start))
+        for i in range(len(x)):
+            for j in range(count):
+                position = (x[i, first + j] - line[0, first + j]) * line[1, first + j]
+                position = position if position > np.float32(0) else np.float32(0)
+                found[j] = np.int32(position if position < last else last) + np.int64(first + j) * size
+                keys[j] = _key(as_bits[i, first + j])
+            for j in range(count):
+                entry = np.uint64(found[j])
+                out[i, first + j] = codes[entry + np.uint64(keys[j] >= edges[entry + np.uint64(1)])]
 
 
 @kernel

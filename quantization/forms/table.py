@@ -52,11 +52,17 @@ class Table(Segment):
 
     @cached_property
     def _byte_values(self) -> np.ndarray:
-        """float32 `[size, 256, codes in a byte]`: what each value of each byte decodes to."""
-        per_byte = 8 // self.layout.uniform
-        values = self.reference_decode(np.repeat(np.arange(256, dtype=np.uint8)[:, None], self.size, axis=1))
-        padded = np.pad(values, ((0, 0), (0, self.size * per_byte - len(self.columns))))
-        return np.ascontiguousarray(padded.reshape(256, self.size, per_byte).swapaxes(0, 1))
+        """float32 `[size, 256, codes in a byte]`: what each value of each byte decodes to.
+
+        If all columns have the same levels, one byte stands for all, which keeps the table in cache.
+        """
+        per_byte, levels = 8 // self.layout.uniform, self.values.reshape(len(self.columns), -1)
+        shared = (levels.view(np.uint32) == levels[0].view(np.uint32)).all()
+        size = 1 if shared else self.size
+        levels = np.resize(levels, (size, per_byte, levels.shape[1]))
+        one_byte = BitLayout(np.full(per_byte, self.layout.uniform), self.order)
+        codes = one_byte.reference_unpack(np.arange(256, dtype=np.uint8)[:, None])
+        return np.ascontiguousarray(levels[:, np.arange(per_byte), codes])
 
     def encode(self, x: np.ndarray, out: np.ndarray) -> None:
         codes = self.layout.blank_codes(len(x))
@@ -65,7 +71,7 @@ class Table(Segment):
 
     def decode(self, addresses: np.ndarray, out: np.ndarray) -> None:
         if self.layout.uniform:
-            _decode_bytes(addresses, self._byte_values, out)
+            _decode_bytes(addresses, self.size, self._byte_values, out)
         elif self.size:
             _decode_stream(addresses, self.size, self.layout.positions, self.bits, self.starts, self.values, out)
         else:
@@ -82,27 +88,27 @@ class Table(Segment):
 
 
 @kernel
-def _decode_bytes(addresses: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+def _decode_bytes(addresses: np.ndarray, size: int, table: np.ndarray, out: np.ndarray) -> None:
     """One look-up per byte. Each width has its own loop, so that the copy has a constant size."""
-    size, per_byte, width, base = len(table), table.shape[2], out.shape[1], address_of(table)
-    whole = width // per_byte
+    per_byte, width, base = table.shape[2], out.shape[1], address_of(table)
+    whole, step = width // per_byte, 256 * (len(table) > 1)
     for i in range(len(addresses)):
         prefetch_row(addresses, i, size)
         source, target = addresses[i], address_of(out) + 4 * width * i
         if per_byte == 1:
             for k in range(whole):
-                copy_bytes(target + 4 * k, base + 4 * (256 * k + byte_at(source + k)), 4)
+                copy_bytes(target + 4 * k, base + 4 * (step * k + byte_at(source + k)), 4)
         elif per_byte == 2:
             for k in range(whole):
-                copy_bytes(target + 8 * k, base + 8 * (256 * k + byte_at(source + k)), 8)
+                copy_bytes(target + 8 * k, base + 8 * (step * k + byte_at(source + k)), 8)
         elif per_byte == 4:
             for k in range(whole):
-                copy_bytes(target + 16 * k, base + 16 * (256 * k + byte_at(source + k)), 16)
+                copy_bytes(target + 16 * k, base + 16 * (step * k + byte_at(source + k)), 16)
         else:
             for k in range(whole):
-                copy_bytes(target + 32 * k, base + 32 * (256 * k + byte_at(source + k)), 32)
+                copy_bytes(target + 32 * k, base + 32 * (step * k + byte_at(source + k)), 32)
         for j in range(whole * per_byte, width):
-            out[i, j] = table[whole, byte_at(source + whole), j - whole * per_byte]
+            out[i, j] = table[len(table) - 1, byte_at(source + whole), j - whole * per_byte]
 
 
 @kernel

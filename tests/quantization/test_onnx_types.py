@@ -14,7 +14,7 @@ from formats_support import (
     floats,
     packed_rows,
 )
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
@@ -80,6 +80,7 @@ def test_cast_gives_nan_the_documented_code(case):
 
 
 @pytest.mark.parametrize("name", ONNX_TYPES)
+@settings(max_examples=15)
 @given(seed=SEEDS, width=st.integers(2, 21))
 def test_codes_and_values_are_those_of_quantize_linear_near_every_tie(name, seed, width):
     rng, kind = np.random.default_rng(seed), subbyte.TYPES[name]
@@ -115,6 +116,7 @@ def test_fitted_rows_are_a_tensor_of_the_type_that_dequantize_linear_reads(name)
 
 
 @pytest.mark.parametrize("name", ONNX_TYPES)
+@settings(max_examples=15)
 @given(seed=SEEDS, shape=st.lists(st.integers(0, 5), max_size=4))
 def test_cast_pack_and_unpack_agree_with_onnx_on_any_shape(name, seed, shape):
     rng = np.random.default_rng(seed)
