@@ -1,7 +1,8 @@
 """Input files of any supported format, as Arrow batches."""
 
 from .discovery import find_files
-from .format import Batch, InputFile, InputOptions, Piece, Roles
+from .format import Batch, InputFile, Piece
+from .options import InputOptions, Roles
 from .source import Source, cut_piece, place_of, read_piece, survey
 
 __all__ = [

@@ -1,53 +1,58 @@
 """Parquet input. A piece is a range of rows."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..files import filesystem
-from .format import Batch, InputFile, InputFormat, InputOptions, Piece, Roles
+from .. import files
+from .format import Batch, InputFile, Piece, TypedFormat, holders
+from .options import InputOptions, Roles
 
-_BUFFER_BYTES = 2**16  # Any buffer makes the reader stream pages, instead of loading a whole column chunk.
+# Any buffer makes the reader stream pages, instead of loading a whole column chunk. Each column has its own.
+_LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 2**16, 2**26
 
 
-class Parquet(InputFormat):
-    name = "parquet"
-
+class Parquet(TypedFormat):
     def probe(self, file: InputFile, options: InputOptions, roles: Roles) -> tuple[pa.Schema, list[Piece]]:
-        with filesystem(file.path).open(file.path) as opened:
-            reader = pq.ParquetFile(opened)
-            pieces, start = [], 0
-            for group in map(reader.metadata.row_group, range(reader.num_row_groups)):
-                weight = max(group.total_byte_size, 4 * group.num_rows * group.num_columns)
+        with file.open() as opened:
+            reader = pq.ParquetReader()
+            reader.open(opened, arrow_extensions_enabled=False)
+            metadata, pieces, start = reader.metadata, [], 0
+            lists = [index for index, path in enumerate(reader.column_paths) if len(path) > 1]
+            for group in map(metadata.row_group, range(metadata.num_row_groups)):
+                values = group.num_rows * group.num_columns + sum(group.column(index).num_values for index in lists)
+                weight = max(group.total_byte_size, 4 * values)
                 pieces.append(Piece(file, start, start + group.num_rows, weight, group.num_rows))
                 start += group.num_rows
-            return reader.schema_arrow, [piece for piece in pieces if piece.rows]
+            return reader.schema_arrow, [piece for piece in pieces if piece.stop > piece.start]
 
-    def read(self, piece: Piece, schema: pa.Schema, options: InputOptions, batch_rows: int) -> Iterator[Batch]:
-        with filesystem(piece.file.path).open(piece.file.path) as opened:
+    def read(self, piece: Piece, columns: list[str], options: InputOptions, batch_rows: int) -> Iterator[Batch]:
+        remote = files.is_remote(piece.file.path)
+        buffer = min(max(_REMOTE_BUFFER_BYTES // (len(columns) + 1), _LOCAL_BUFFER_BYTES), 2**23)
+        with piece.file.open() as opened:
             reader = pq.ParquetFile(
-                opened, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+                opened,
+                buffer_size=buffer if remote else _LOCAL_BUFFER_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                arrow_extensions_enabled=False,
             )
-            present = set(reader.schema_arrow.names)
-            columns, end = [name for name in schema.names if name in present], 0
+            names = set(reader.schema_arrow.names)
+            nested = holders([name for name in columns if name not in names], list(names))
+            chosen, end = list(dict.fromkeys([*(name for name in columns if name in names), *nested])), 0
             for group in range(reader.num_row_groups):
                 row, end = end, end + reader.metadata.row_group(group).num_rows
-                if end <= piece.start or row >= piece.stop:
+                if row >= piece.stop:
+                    break
+                if end <= piece.start:
                     continue
-                for batch in reader.iter_batches(batch_rows, [group], columns, use_threads=False):
+                for batch in reader.iter_batches(batch_rows, [group], chosen, use_threads=False):
                     first, stop = max(piece.start - row, 0), min(piece.stop - row, len(batch))
                     if first < stop:
-                        yield Batch(batch.slice(first, stop - first))
+                        yield Batch(batch if stop - first == len(batch) else batch.slice(first, stop - first))
                     row += len(batch)
                     if row >= piece.stop:
                         break
-
-    def cut(self, piece: Piece, parts: int) -> list[Piece]:
-        """A later part of a row group has to decode the rows before it."""
-        bounds = sorted({piece.start + (piece.stop - piece.start) * part // parts for part in range(parts + 1)})
-        return [Piece(piece.file, a, b, max(piece.weight // parts, 1), b - a) for a, b in pairwise(bounds)]
-
-    def place(self, piece: Piece, row: int, options: InputOptions) -> str:
-        return f"row {piece.start + row} (counting from 0)"
+                if row < min(end, piece.stop):
+                    raise pa.ArrowInvalid(f"row group {group} has fewer rows than the footer states")

@@ -44,7 +44,7 @@ class Examples:
 
     def __init__(self, keys: ExampleParser, records: Records) -> None:
         self.rows, self._index, self._data = records.rows, keys.index, records.data
-        room = int(records.bounds[-1] - records.bounds[0]) // 2
+        room = int(records.bounds[-1] - records.bounds[0]) // 2 + 1
         self._cells = np.zeros((self.rows, len(keys.index), 4), np.int32)
         self._runs, strangers = np.empty((room, 2), np.int32), np.empty((room, 3), np.int32)
         status = damaged_payloads(records.data, records.bounds) * _DAMAGED
@@ -71,7 +71,7 @@ class Examples:
         """For the first keys, turn into problems the lists of another kind, and several values where one is due."""
         keys = np.arange(len(kinds))
         own = np.where(kinds == NONE, 0, self.kinds[keys, kinds])
-        faulty = (self.kinds[keys, NONE] + own < self.rows) | (single & (self.most[keys] > 1))
+        faulty = (self.kinds[keys, 1:].sum(axis=1) > own) | (single & (self.most[keys] > 1))
         for column in np.flatnonzero(faulty):
             name, cells, kind = list(self._index)[column], self._cells[:, column], kinds[column]
             other = (cells[:, KIND] != NONE) & (cells[:, KIND] != kind)

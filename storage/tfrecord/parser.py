@@ -121,7 +121,7 @@ def locate(
 
     A run or a stranger takes at least two bytes of a record, which bounds the two arrays.
     """
-    used = unknown = 0
+    used, unknown = 1, 0  # No run has the index 0, so that only an absent key has a cell of zeros.
     follows = np.zeros(len(offsets), np.int64)  # Writers mostly repeat their order of keys, which saves the hash.
     for row in range(len(bounds) - 1):
         at, end = bounds[row] + HEADER, bounds[row + 1] - 4
@@ -212,7 +212,7 @@ def summarize(cells: np.ndarray, runs: np.ndarray) -> tuple[np.ndarray, np.ndarr
     for row in range(len(cells)):
         for key in range(width):
             kind, count = cells[row, key, KIND], cells[row, key, COUNT]
-            kinds[key, kind] += 1
+            kinds[key, kind] += cells[row, key, END_RUN] > 0
             least[key], most[key] = min(least[key], count), max(most[key], count)
             totals[key, 0] += count
             if kind == BYTES:
