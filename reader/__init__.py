@@ -13,6 +13,7 @@ from .batches import (
 from .collate import EgoCollator, SubgraphCollator
 from .dataset import PackedDataset
 from .dequantizer import Dequantizer
+from .gigl import GiglDequantizer
 from .graph import PackedGraph
 from .store import FeatureStore
 
@@ -25,6 +26,7 @@ __all__ = [
     "Feature",
     "FeatureSet",
     "FeatureStore",
+    "GiglDequantizer",
     "PackedDataset",
     "PackedFeature",
     "PackedGraph",

@@ -50,7 +50,7 @@ class _Collator:
     def _subgraphs(self, samples: Sequence[Any]) -> SubgraphBatch:
         count = max(len(self._nodes), 1)
         groups = [as_tensor("a sample's roots", sample).reshape(-1) for sample in samples]
-        roots = as_indices("roots", torch.cat(groups) if groups else [], len(self._nodes))
+        roots = as_indices("roots", torch.cat([*filter(len, groups)] or [torch.zeros(0)]), len(self._nodes))
         sizes = torch.tensor([len(group) for group in groups], dtype=torch.int64)
         # A key is `sample * count + node`, so that samples share no node and sorting lays them side by side.
         root_keys = row_numbers(sizes, len(roots)) * count + roots

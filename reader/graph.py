@@ -8,7 +8,7 @@ import torch
 
 from ..quantization.errors import ConfigError, did_you_mean, listing
 from ..storage import Output
-from ..storage.graph import edge_rows, end_tables, node_table_names
+from ..storage.graph import edge_rows, end_tables
 from .store import FeatureStore
 from .tensors import Fill
 
@@ -33,7 +33,7 @@ class PackedGraph:
         stores = {
             name: FeatureStore(output, name, dtype=dtype, fill=fill, threads=threads) for name in output.manifest.tables
         }
-        self.nodes = {name: stores.pop(name) for name in node_table_names(output)}
+        self.nodes = {name: stores.pop(name) for name, table in output.manifest.tables.items() if not table.edges}
         self.edges = stores
         if not self.edges:
             raise ConfigError(f"{output.folder} has no edge table. Give a table `src` and `dst` in the config.")

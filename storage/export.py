@@ -28,10 +28,14 @@ def export_packed(table: OutputTable, path: str | os.PathLike[str], *, order_by_
     entry, path = table.entry, files.absolute(path)
     if not entry.bytes_per_row:
         raise ConfigError(f"the table {table.name!r} has no dense features, so it has no packed rows to export.")
+    if not path.lower().endswith(".npy"):
+        raise ConfigError(f"--output {path}: the name must end in .npy.")
     if order_by_id:
         blocks = _by_id(table, _integer_id(table), None if files.is_remote(path) else os.path.dirname(path))
     else:
         blocks = (packed_matrix(batch, entry.packed_column) for batch in table.all_batches([entry.packed_column]))
+    for shard in entry.shards:
+        table.check_checksum(shard)
     with files.filesystem(path).create(path) as file:
         header = {"descr": "|u1", "fortran_order": False, "shape": (entry.rows, entry.bytes_per_row)}
         np.lib.format.write_array_header_1_0(file, header)

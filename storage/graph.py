@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 import numpy as np
-import pyarrow as pa
 
-from ..quantization.errors import ConfigError, DataError, listing
+from ..quantization.errors import ConfigError, DataError
 from .columns import plain_array
 from .errors import UnknownIdError
 from .manifest import Edges
@@ -17,10 +16,6 @@ class UnknownNodeError(UnknownIdError):
     """An edge starts or ends at a node that its node table does not have."""
 
 
-def node_table_names(output: Output) -> list[str]:
-    return [name for name, table in output.manifest.tables.items() if table.edges is None]
-
-
 def _edges(output: Output, name: str) -> Edges:
     edges = output.table(name).entry.edges
     if edges is None:
@@ -28,31 +23,15 @@ def _edges(output: Output, name: str) -> Edges:
     return edges
 
 
-def _end_tables(output: Output, name: str) -> list[str | None]:
-    edges, nodes = _edges(output, name), node_table_names(output)
-    only = nodes[0] if len(nodes) == 1 else None
-    return [edges.src_table or only, edges.dst_table or only]
-
-
 def end_tables(output: Output, name: str) -> tuple[str, str]:
-    """The node tables at an edge table's source and destination. Where there is only one, it need not be named."""
-    source, destination = _end_tables(output, name)
-    if source is None or destination is None:
+    """The node tables at an edge table's source and destination."""
+    edges = _edges(output, name)
+    if edges.src_table is None or edges.dst_table is None:
         raise ConfigError(
-            f"{output.folder}: the edge table {name!r} does not say which nodes it joins. Pack it together with "
-            f"them, and set src_table and dst_table. Node tables: {listing(node_table_names(output)) or 'none'}."
+            f"{output.folder}: the edge table {name!r} was packed without its nodes. "
+            "Put both under `tables` in one config, and give the nodes an `id`."
         )
-    return source, destination
-
-
-def _node_rows(nodes: RowStore, ids: pa.Array) -> np.ndarray:
-    """The row of each id, or -1. A node table without ids is addressed by row number."""
-    if nodes.table.entry.id is not None:
-        return nodes.rows_of(ids, allow_unknown=True)
-    if not pa.types.is_integer(ids.type):
-        raise ConfigError(f"it has no ids, so an edge must give a row number, not {ids.type}.")
-    rows = ids.cast(pa.int64(), safe=False).fill_null(-1).to_numpy()
-    return np.where((rows >= 0) & (rows < len(nodes)), rows, -1)
+    return edges.src_table, edges.dst_table
 
 
 def _endpoints(output: Output, name: str, ends: list[tuple[str, str]]) -> Iterator[list[np.ndarray]]:
@@ -64,7 +43,7 @@ def _endpoints(output: Output, name: str, ends: list[tuple[str, str]]) -> Iterat
         for column, table in ends:
             ids = plain_array(batch.column(column))
             try:
-                rows = _node_rows(stores[table], ids)
+                rows = stores[table].rows_of(ids, allow_unknown=True)
             except ConfigError as error:
                 raise DataError(f"{place}, column {column!r} cannot refer to the table {table!r}: {error}") from None
             for row in np.flatnonzero(rows < 0)[:1].tolist():
@@ -90,7 +69,7 @@ def edge_rows(output: Output, name: str) -> np.ndarray:
 def check_edges(output: Output, name: str) -> None:
     """Raise `UnknownNodeError` for an edge to an absent node. An end with no node table has nothing to check."""
     edges = _edges(output, name)
-    pairs = zip((edges.src, edges.dst), _end_tables(output, name), strict=True)
+    pairs = (edges.src, edges.src_table), (edges.dst, edges.dst_table)
     if (ends := [(column, table) for column, table in pairs if table]) and output.table(name).entry.rows:
         for _ in _endpoints(output, name, ends):
             pass
