@@ -3,9 +3,12 @@
 import argparse
 import importlib
 import json
+import logging
 import os
 import pkgutil
+import signal
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -14,7 +17,9 @@ from typing import NoReturn
 from ..quantization.errors import ConfigError, FeatpackError, did_you_mean
 from . import commands
 
-INTERRUPTED = 130
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM cancels a job as Ctrl-C does."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,8 +51,10 @@ def run_command(words: Sequence[str]) -> int:
         arguments = _parse(list(words))
         arguments.main(arguments)
         return 0
-    except KeyboardInterrupt:
-        status, message = INTERRUPTED, "interrupted. Nothing partial was published, and the same command resumes."
+    except KeyboardInterrupt as interruption:
+        status: int = 128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT)
+        message = "interrupted. Nothing partial was published, and the same command resumes."
+        message = " ".join([message, *getattr(interruption, "__notes__", ())])
     except BrokenPipeError:
         return 1
     except Exception as error:
@@ -70,7 +77,26 @@ def _last_words(error: Exception) -> str:
     return f"{type(error).__name__}: {lines[-1] if lines else ''} (a job shows its traceback with --verbose)"
 
 
+def _interrupt(number: int, _: object) -> NoReturn:
+    # Cancelling takes a bounded time, and a second signal would cut it short and leave the job running.
+    for own in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(own, signal.SIG_IGN)
+    raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
+
+
+def _set_up_log(verbose: bool) -> None:
+    if verbose:
+        logging.basicConfig(level=logging.INFO)
+        return
+    logging.root.addHandler(logging.NullHandler())
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    threading.excepthook = lambda _: None  # A runner's threads fail loudly when their job ends under them.
+
+
 def main() -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    _set_up_log("--verbose" in sys.argv)
     status = run_command(sys.argv[1:])
     try:
         sys.stdout.flush()

@@ -1,17 +1,36 @@
-"""Running a job from start to end."""
+"""Running a job from start to end, or leaving it with a cluster."""
 
+import sys
 from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Literal
 
-from ..quantization.errors import FeatpackError, error_for
+from ..quantization.errors import ConfigError, FeatpackError, error_for
 from ..quantization.options import FitOptions
-from ..storage import Manifest, Output
+from ..storage import Manifest, Output, files
+from ..storage.plan import JobFolder
 from .config import Config
 from .planner import Job, prepare
 from .progress import showing
+from .runners import Target, check_runner, waits
+from .runners.logs import beam_log
+
+
+@dataclass(frozen=True)
+class Submission:
+    state: Literal["submitted", "finished", "built"]
+    """`finished`: the output already holds the result. `built`: Beam's options ask for a dry run or a template."""
+    job_id: str | None
+    """The runner's id for a submitted job."""
+    result: str
+    """Where the job's last step writes its exit status and message, as JSON."""
 
 
 def run(config: Config, *, progress: bool = False) -> Manifest:
-    """Fit, pack and commit. Raises `ConfigError`, `DataError` or `GateError` where the command line exits 2, 3 or 4."""
+    """Fit, pack and commit. Raises `ConfigError`, `DataError` or `GateError` where the command line exits 2, 3 or 4.
+
+    A `KeyboardInterrupt` cancels the job, wherever it runs.
+    """
     return _drive(config, True, None, progress)
 
 
@@ -20,18 +39,54 @@ def run_fit(config: Config, *, progress: bool = False, collect: FitOptions | Non
     return _drive(config, False, collect, progress)
 
 
-def _drive(config: Config, pack: bool, collect: FitOptions | None, progress: bool) -> Manifest:
-    from .runners import check_runner, execute  # Importing Beam takes seconds.
+def submit(config: Config, *, pack: bool = True) -> Submission:
+    """Start the job on a cluster and return without waiting for it. Without `pack`, the job is that of `run_fit`."""
+    config = config.model_copy(update={"no_wait": True})
+    with beam_log(config.verbose):
+        target = check_runner(config)
+        job = prepare(config, target.workers, pack)
+        if not isinstance(job, Job):
+            folder = JobFolder(files.absolute(str(config.output)), job.job)
+            return Submission("finished", None, folder.path(folder.result))
+        from .runners.remote import submitted
 
-    workers = check_runner(config)
-    job = prepare(config, workers, pack, collect)
-    if not isinstance(job, Job):
-        return job
-    with showing(job) if progress else nullcontext():
-        execute(job, config, workers)
+        folder = job.plan.folder
+        with submitted(job, target, config) as (_, job_id):
+            return Submission("submitted" if job_id else "built", job_id, folder.path(folder.result))
+
+
+def _drive(config: Config, pack: bool, collect: FitOptions | None, progress: bool) -> Manifest:
+    with beam_log(config.verbose):
+        if not waits(config):
+            raise ConfigError(
+                "--no-wait, a dry run or a template leaves no result to wait for. From Python, call `submit`."
+            )
+        target = check_runner(config)
+        job = prepare(config, target.workers, pack, collect)
+        if not isinstance(job, Job):
+            return job
+        _execute(job, target, config, progress)
     result = job.plan.folder.read_result()
     if result is None:
         raise FeatpackError("the job ended without a result. The same command resumes it.")
     if result.status:
         raise error_for(result.status, result.message)
     return Output(job.plan.output).manifest
+
+
+def _execute(job: Job, target: Target, config: Config, progress: bool) -> None:
+    from ..transforms.progress import listening  # Importing Beam takes seconds, which a finished job is spared.
+
+    display = showing(job, target.in_process) if progress else nullcontext()
+    with display as listener, listening(job.plan.job, listener):
+        if target.runner is None:
+            from .runners.local import run_locally
+
+            run_locally(job, target, config.verbose)
+            return
+        from .runners.remote import submitted
+
+        with submitted(job, target, config) as (remote, job_id):
+            if progress and not target.in_process:
+                print(f"Submitted job {job_id}", file=sys.stderr)
+            remote.wait()

@@ -1,12 +1,14 @@
-"""What a finished job prints."""
+"""What a finished or submitted job prints."""
 
 import json
 import shlex
+from dataclasses import asdict
 
 from ..storage import Output
 from ..storage.describe import describe
 from ..storage.manifest import MANIFEST
 from .config import Config
+from .driver import Submission
 from .summary import console, print_summary
 
 
@@ -18,3 +20,14 @@ def print_outcome(config: Config) -> None:
         return
     print_summary(description)
     console().print(f"For a report with pictures: featpack report {shlex.quote(str(config.output))}")
+
+
+def print_submission(config: Config, submission: Submission) -> None:
+    if config.json_output:
+        print(json.dumps({"status": 0, **asdict(submission)}))
+    elif submission.state == "submitted":
+        print(f"Submitted job {submission.job_id}\nIts status and message will be in {submission.result}")
+    elif submission.state == "finished":
+        print(f"Nothing to submit: {config.output} already holds this job's result.")
+    else:
+        print("The job was built, but not started.")

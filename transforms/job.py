@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.pvalue import AsIter, AsList
 
 from ..quantization.errors import FeatpackError
 from ..quantization.summary import Summary
+from ..storage import files
 from ..storage.commit import commit
 from ..storage.manifest import MANIFEST
-from ..storage.plan import Receipt, Result
+from ..storage.plan import Plan, Receipt, Result
+from . import progress
 from .combiners import MergeSummaries
 from .scan import ScanUnit, save_fit
-from .units import COUNTS, FAULTS, Fault, PlanFile
+from .units import COUNTS, FAULTS, Fault, PlanFile, UnitDoFn
 from .write import WriteUnit
 
 Part = tuple[tuple[int, str], Summary]
@@ -23,12 +26,13 @@ class PackFiles(beam.PTransform):
     """Carries out a plan, and yields the exit status that it also writes to `result.json`.
 
     `unfitted` are the tables that need pass 1. Only unit numbers, summaries and receipts cross a stage; rows never
-    do. Any step may run twice, even at once.
+    do. Any step may run twice, even at once. Once there is a file at the path `cancelled`, the job begins no further
+    unit and commits nothing.
     """
 
-    def __init__(self, plan: PlanFile, unfitted: Iterable[int], pack: bool) -> None:
+    def __init__(self, plan: PlanFile, unfitted: Iterable[int], pack: bool, cancelled: str | None = None) -> None:
         super().__init__()
-        self._plan, self._unfitted, self._pack = plan, frozenset(unfitted), pack
+        self._plan, self._unfitted, self._pack, self._cancelled = plan, frozenset(unfitted), pack, cancelled
 
     def expand(self, root: beam.pvalue.PBegin) -> beam.PCollection:
         start = root | "Start" >> beam.Impulse()
@@ -36,12 +40,14 @@ class PackFiles(beam.PTransform):
         units = (
             start | "ListUnits" >> beam.FlatMap(_list_units, self._plan) | "Spread" >> beam.GroupByKey() | beam.Keys()
         )
-        faults, receipts, parts = [], [], []
+        # Each is a side input, or empty without its pass.
         first_faults: object = []
+        faults: object = []
+        receipts: object = []
+        parts: object = []
         if self._unfitted:
-            scanned = units | "Scan" >> beam.ParDo(ScanUnit(self._plan, self._unfitted)).with_outputs(
-                FAULTS, COUNTS, main="parts"
-            )
+            scan = _Stoppable(self._plan, ScanUnit(self._plan, self._unfitted), self._cancelled)
+            scanned = units | "Scan" >> beam.ParDo(scan).with_outputs(FAULTS, COUNTS, main="parts")
             fit_faults = (
                 scanned.parts
                 | "MergeStatistics" >> beam.CombinePerKey(MergeSummaries())
@@ -52,12 +58,29 @@ class PackFiles(beam.PTransform):
             # As a side input, this also holds pass 2 back until every fit is saved.
             first_faults = AsList((scanned[FAULTS], fit_faults) | "Pass1Faults" >> beam.Flatten())
         if self._pack:
-            written = units | "Write" >> beam.ParDo(WriteUnit(self._plan), first_faults).with_outputs(
-                FAULTS, COUNTS, main="parts"
-            )
+            write = _Stoppable(self._plan, WriteUnit(self._plan), self._cancelled)
+            written = units | "Write" >> beam.ParDo(write, first_faults).with_outputs(FAULTS, COUNTS, main="parts")
             faults, receipts = AsList(written[FAULTS]), AsList(written[COUNTS])
             parts = AsIter(written.parts | "MergeDamage" >> beam.CombinePerKey(MergeSummaries()))
-        return start | "Commit" >> beam.Map(_finish, self._plan, first_faults, faults, receipts, parts)
+        return start | "Commit" >> beam.Map(_finish, self._plan, self._cancelled, first_faults, faults, receipts, parts)
+
+
+class _Stoppable(UnitDoFn):
+    """Does another's work, unless the driver has cancelled the job."""
+
+    def __init__(self, plan: PlanFile, step: UnitDoFn, cancelled: str | None) -> None:
+        super().__init__(plan)
+        self._step, self._cancelled = step, cancelled
+
+    def work(self, plan: Plan, unit: int) -> Iterator[Any]:
+        if _exists(self._cancelled):
+            raise FeatpackError("the job was cancelled.")
+        with progress.working(plan.job):
+            yield from self._step.work(plan, unit)
+
+
+def _exists(path: str | None) -> bool:
+    return path is not None and files.filesystem(path).stat(path) is not None
 
 
 def _list_units(_: bytes, plan: PlanFile) -> Iterator[tuple[int, bytes]]:
@@ -71,17 +94,26 @@ def _key_by_table(part: Part) -> tuple[int, tuple[str, Summary]]:
 
 
 def _finish(
-    _: bytes, plan_file: PlanFile, first: list[Fault], second: list[Fault], receipts: list[str], parts: Iterable[Part]
+    _: bytes,
+    plan_file: PlanFile,
+    cancelled: str | None,
+    first: list[Fault],
+    second: list[Fault],
+    receipts: list[str],
+    parts: Iterable[Part],
 ) -> int:
+    if _exists(cancelled):
+        return 1  # The result is not this job's to write: a rerun may be under way.
     plan, faults = plan_file.load(), [*first, *second]
     if not faults:
         by_table: dict[int, dict[str, Summary]] = defaultdict(dict)
         for (table, name), summary in parts:
             by_table[table][name] = summary
         try:
-            commit(plan, [Receipt.model_validate_json(receipt) for receipt in receipts], by_table)
+            with progress.working(plan.job):
+                commit(plan, [Receipt.model_validate_json(receipt) for receipt in receipts], by_table)
         except (FeatpackError, OSError) as error:
             faults = [Fault.of(error, 0)]
-    _, status, message = min(faults, default=(0, 0, f"committed {plan.output}/{MANIFEST}"))
-    plan.folder.write_result(Result(status=status, message=message))
-    return status
+    outcome = min(faults, default=Fault(0, 0, f"committed {plan.output}/{MANIFEST}"))
+    plan.folder.write_result(Result(status=outcome.status, message=outcome.message))
+    return outcome.status

@@ -2,14 +2,18 @@
 
 import argparse
 
-from ..driver import run
+from ..driver import run, submit
 from ..flags import add_config_arguments, config_from
-from ..outcome import print_outcome
+from ..outcome import print_outcome, print_submission
+from ..runners import waits
 
 add_arguments = add_config_arguments
 
 
 def main(arguments: argparse.Namespace) -> None:
     config = config_from(arguments)
-    run(config, progress=True)
-    print_outcome(config)
+    if waits(config):
+        run(config, progress=True)
+        print_outcome(config)
+    else:
+        print_submission(config, submit(config))

@@ -1,0 +1,99 @@
+"""Beam's own options, from flags or from a config's `beam` section. Beam itself ignores one that it does not know."""
+
+import argparse
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from ...quantization.errors import ConfigError, did_you_mean
+
+# Flink's job server defines these, so Beam's Python side learns of them only while it submits.
+_FLINK_VALUES = (
+    "execution_mode_for_batch",
+    "execution_retry_delay",
+    "flink_conf_dir",
+    "job_check_interval_in_secs",
+    "max_bundle_size",
+    "max_bundle_time_mills",
+    "number_of_execution_retries",
+)
+_FLINK_SWITCHES = ("disable_metrics", "faster_copy", "object_reuse", "use_data_stream_for_batch")
+
+
+@cache
+def _parser(groups: tuple[Any, ...]) -> argparse.ArgumentParser:
+    from apache_beam.options.pipeline_options import _BeamArgumentParser
+
+    parser = _BeamArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False, conflict_handler="resolve")
+    for name in _FLINK_VALUES:
+        parser.add_argument(f"--{name}")
+    for name in _FLINK_SWITCHES:
+        parser.add_argument(f"--{name}", action="store_true")
+    for group in groups:
+        group._add_argparse_args(parser)
+    return parser
+
+
+def _beam_parser() -> argparse.ArgumentParser:
+    from apache_beam.options.pipeline_options import PipelineOptions
+
+    return _parser(tuple(PipelineOptions.__subclasses__()))
+
+
+def parse_beam_flags(flags: Sequence[str], own_flags: Iterable[str] = ()) -> dict[str, Any]:
+    """Beam's options by name, from flags. One that Beam does not know is an error."""
+    parser = _beam_parser()
+    try:
+        parsed, unknown = parser.parse_known_args(flags)
+    except argparse.ArgumentError as error:
+        raise ConfigError(str(error)) from None
+    actions = parser._option_string_actions
+    for word in unknown:
+        flag = word.split("=")[0]
+        raise ConfigError(f"unknown option {flag}.{did_you_mean(flag, own_flags) or did_you_mean(flag, actions)}")
+    named = {actions[flag].dest for word in flags if (flag := word.split("=")[0]) in actions}
+    return {name: getattr(parsed, name) for name in named}
+
+
+def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options under the names and with the types that Beam's flags would have given them."""
+    if not given:
+        return {}
+    from apache_beam.options.pipeline_options import _CommaSeparatedListAction
+
+    parser, values = _beam_parser(), {}
+    by_flag = {flag.lstrip("-"): action for flag, action in parser._option_string_actions.items()}
+    by_name = {action.dest: action for action in parser._actions}
+    for key, value in given.items():
+        name = key.replace("-", "_")
+        action = by_name.get(name) or by_flag.get(name)
+        if action is None:
+            raise ConfigError(f"beam: unknown option {key!r}.{did_you_mean(name, by_name)}")
+        if value is None:
+            continue
+        if action.nargs == 0:
+            if not isinstance(value, bool):
+                raise ConfigError(f"beam: {key} must be true or false.")
+            values[action.dest] = value if name == action.dest or action.const else not value
+        elif isinstance(action, argparse._AppendAction | _CommaSeparatedListAction):
+            values[action.dest] = _as_list(value)
+        else:
+            values[action.dest] = _converted(key, action, value)
+    return values
+
+
+def _as_list(value: Any) -> list[str]:
+    if isinstance(value, Mapping):  # Such as labels.
+        return [f"{key}={item}" for key, item in value.items()]
+    return [str(item) for item in value] if isinstance(value, list | tuple) else [str(value)]
+
+
+def _converted(key: str, action: argparse.Action, value: Any) -> Any:
+    try:
+        if action.type is int or (callable(action.type) and isinstance(value, str)):
+            value = action.type(value)
+    except (TypeError, ValueError, argparse.ArgumentTypeError):
+        raise ConfigError(f"beam: {key} has a value of the wrong kind.") from None
+    if action.choices and value not in action.choices:
+        raise ConfigError(f"beam: {key} must be one of {', '.join(map(repr, action.choices))}, not {value!r}.")
+    return value

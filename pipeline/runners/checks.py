@@ -1,0 +1,214 @@
+"""Settling where a job runs, and refusing what cannot work there before anything is written."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from ...quantization.errors import ConfigError, did_you_mean
+from ...storage import files
+from ...storage.inputs import find_files
+from ..config import Config
+from .beam_options import checked_options
+
+_LOCAL = {"direct", "fnapi", "local", "switchingdirect"}
+_KNOWN = ("DirectRunner", "DataflowRunner", "FlinkRunner", "PrismRunner", "SparkRunner", "PortableRunner")
+_REFUSED = {
+    "dask": "it computes only a pipeline's last output, and still reports success",
+    "bundlebaseddirect": "it is slow, and cannot be cancelled",
+    "interactive": "it is for notebooks that inspect a pipeline's elements",
+}
+# With these Beam builds the job, but does not start it.
+_NOT_STARTED = ("dry_run", "template_location", "output_executable_path")
+# A cluster places units by hash, so it takes several for each worker to keep all busy.
+_UNITS_PER_WORKER = 4
+# Dataflow starts small and scales to the work that it finds.
+_DATAFLOW_WORKERS = 16
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a job runs."""
+
+    runner: Any
+    """A Beam runner, or None for the local one."""
+    options: dict[str, Any]
+    """Beam's."""
+    workers: int
+    """How many workers to divide the input for."""
+    in_process: bool
+    """Whether the workers are threads of this process."""
+    flink_master: str | None = None
+    """The URL of a Flink cluster that runs on its own."""
+    extras: frozenset[str] = frozenset()
+    """The extras of featpack that the workers need."""
+
+    @property
+    def starts(self) -> bool:
+        return not any(self.options.get(name) for name in _NOT_STARTED)
+
+
+def waits(config: Config) -> bool:
+    """Whether the job is to be run to its end."""
+    options = checked_options(config.beam)
+    return not config.no_wait and not any(options.get(name) for name in _NOT_STARTED)
+
+
+def check_runner(config: Config) -> Target:
+    options = checked_options(config.beam)
+    named_in_options = options.pop("runner", None)
+    name = config.runner or named_in_options or "DirectRunner"
+    kind = name.rsplit(".", 1)[-1].lower().removesuffix("runner")
+    if kind in _REFUSED:
+        raise ConfigError(
+            f"featpack refuses --runner={name}, because {_REFUSED[kind]}. "
+            "Leave --runner out to run on this machine, or use FlinkRunner or DataflowRunner."
+        )
+    if options.get("streaming"):
+        raise ConfigError("--streaming cannot work: the fit needs all rows, so featpack is a batch job.")
+    if options.pop("no_wait_until_finish", None):
+        raise ConfigError("use --no-wait in place of Beam's --no_wait_until_finish.")
+    if kind in _LOCAL:
+        return _local(config, options)
+    if kind in ("dataflow", "testdataflow"):
+        return _dataflow(config, name, options)
+    return _portable(config, name, kind, options)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _local(config: Config, options: dict[str, Any]) -> Target:
+    for name in (*_NOT_STARTED, "job_endpoint", "flink_master"):
+        if options.get(name):
+            raise ConfigError(f"--{name} means nothing to the local runner. Name the cluster's runner with --runner.")
+    if config.no_wait:
+        raise ConfigError("--no-wait needs a cluster: the local runner's workers end with this process.")
+    workers = config.workers or options.get("direct_num_workers") or _cores()
+    if workers < 1:
+        raise ConfigError("--direct_num_workers cannot be negative.")
+    return Target(None, options, workers, options.get("direct_running_mode") != "multi_processing")
+
+
+def _create(name: str) -> Any:
+    from apache_beam.runners import create_runner
+
+    try:
+        return create_runner(name)
+    except (ValueError, AttributeError):
+        hint = did_you_mean(name, _KNOWN) or f" Use one of {', '.join(_KNOWN)}."
+        raise ConfigError(f"--runner: Beam has no runner {name!r}.{hint}") from None
+    except ImportError as error:
+        raise ConfigError(f"--runner={name}: {error}") from None
+
+
+def _dataflow(config: Config, name: str, options: dict[str, Any]) -> Target:
+    try:
+        import apache_beam.runners.dataflow.internal.apiclient  # noqa: F401
+    except ImportError:
+        raise ConfigError("DataflowRunner needs the extra `gcp`: pip install 'featpack[gcp]'") from None
+    runner = _create(name)
+    options["region"] = options.get("region") or runner.get_default_gcp_region()
+    if missing := [f"--{key}" for key in ("project", "region", "temp_location") if not options.get(key)]:
+        raise ConfigError(f"DataflowRunner needs {' and '.join(missing)}, as flags or under `beam:` in the config.")
+    options.setdefault("staging_location", options["temp_location"])
+    for key in ("temp_location", "staging_location"):
+        if not str(options[key]).startswith("gs://"):
+            raise ConfigError(f"--{key} must be a gs:// URL on Dataflow, not {options[key]}.")
+    extras = _check_paths(config, "Dataflow's workers")
+    _validate(runner, options)
+    workers = config.workers or options.get("max_num_workers") or options.get("num_workers") or _DATAFLOW_WORKERS
+    return Target(runner, options, workers * _UNITS_PER_WORKER, False, extras=extras)
+
+
+def _portable(config: Config, name: str, kind: str, options: dict[str, Any]) -> Target:
+    runner, endpoint = _create(name), options.get("job_endpoint")
+    if kind == "portable" and not endpoint:
+        raise ConfigError("PortableRunner needs --job_endpoint=HOST:PORT, the address of a Beam job server.")
+    master = next((str(options[key]) for key in ("flink_master", "spark_master_url") if options.get(key)), None)
+    if master and master.startswith(("[local]", "[auto]", "local[")):
+        master = None
+    embedded = not endpoint and not master
+    default = "LOOPBACK" if embedded or kind == "prism" else "DOCKER"
+    environment = options["environment_type"] = str(options.get("environment_type") or default).upper()
+    if config.no_wait and (embedded or environment == "LOOPBACK"):
+        part = f"the engine that {name} starts ends" if embedded else "LOOPBACK workers end"
+        raise ConfigError(f"--no-wait needs a cluster that runs on its own: {part} with this process.")
+    if config.no_wait and kind == "spark" and not endpoint and not options.get("spark_submit_uber_jar"):
+        raise ConfigError("--no-wait on Spark needs --job_endpoint or --spark_submit_uber_jar.")
+    hosts = [address for address in (endpoint, master) if address and not _is_loopback(address)]
+    if environment == "DOCKER":
+        extras = _check_paths(config, "workers in Docker containers")
+    else:
+        remote = hosts and environment != "LOOPBACK"
+        extras = _check_paths(config, f"the workers of {hosts[0]}" if remote else None)
+    if not endpoint:
+        _check_programs(kind, options)
+    _validate(runner, options)
+    workers = config.workers or max(options.get("parallelism", 0), 0) or _cores()
+    if config.workers and kind in ("flink", "portable"):
+        options.setdefault("parallelism", config.workers)
+    flink_master = _with_scheme(master) if master and options.get("flink_master") else None
+    return Target(runner, options, workers * _UNITS_PER_WORKER, environment == "LOOPBACK", flink_master, extras)
+
+
+def _with_scheme(address: str) -> str:
+    return address.rstrip("/") if "://" in address else f"http://{address}"
+
+
+def _is_loopback(address: str) -> bool:
+    return urlsplit(_with_scheme(address)).hostname in ("localhost", "127.0.0.1", "::1")
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    url = urlsplit(_with_scheme(address))
+    return url.hostname or "localhost", url.port or (443 if url.scheme == "https" else 80)
+
+
+def _check_programs(kind: str, options: dict[str, Any]) -> None:
+    """What the runner needs in order to start a job server here."""
+    for key in ("flink_job_server_jar", "spark_job_server_jar", "prism_location"):
+        if options.get(key) and not files.is_remote(str(options[key])) and not os.path.exists(options[key]):
+            raise ConfigError(f"--{key}: there is no file {options[key]}.")
+    java = options.get("job_server_java_launcher", "java")
+    if kind in ("flink", "spark") and not options.get(f"{kind}_submit_uber_jar") and not shutil.which(java):
+        raise ConfigError(f"Beam's job server needs Java, and there is no `{java}` on PATH.")
+
+
+def _validate(runner: Any, options: dict[str, Any]) -> None:
+    from apache_beam.options.pipeline_options import PipelineOptions
+    from apache_beam.options.pipeline_options_validator import PipelineOptionsValidator
+
+    # As a dry run, Beam's checks make no request.
+    if errors := PipelineOptionsValidator(PipelineOptions([], **options | {"dry_run": True}), runner).validate():
+        raise ConfigError(f"Beam refuses its options: {' '.join(errors)}")
+
+
+def _worker_paths(config: Config) -> Iterator[tuple[str, str]]:
+    """What the workers open. The driver copies a given fit below the output."""
+    if config.output:
+        yield "--output", config.output
+    for table in config.table_configs().values():
+        for path in table.input:
+            listed = [file.path for file in find_files([path])] if path.startswith("@") else [path]
+            yield from (("--input", own) for own in listed)
+        for key in ("id_file", "label_file", "input_schema"):
+            if path := getattr(table, key, None):
+                yield f"--{key.replace('_', '-')}", path
+
+
+def _check_paths(config: Config, elsewhere: str | None) -> frozenset[str]:
+    """`elsewhere` names workers that have disks of their own. Returns the extras that the paths need."""
+    extras = set()
+    for option, given in _worker_paths(config):
+        path = files.absolute(given)
+        if elsewhere and not config.shared_paths and not files.is_remote(path):
+            raise ConfigError(
+                f"{option} {given} is a local path, which {elsewhere} cannot see. Use a gs:// or s3:// URL, "
+                "or add --shared-paths if every worker has this disk mounted at the same path."
+            )
+        extras |= {extra for scheme, extra in (("gs://", "gcp"), ("s3://", "aws")) if path.startswith(scheme)}
+    return frozenset(extras)

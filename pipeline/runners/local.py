@@ -1,0 +1,35 @@
+"""Running on this machine with `FnApiRunner`, the engine behind `DirectRunner`, which would first download Prism."""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+from signal import SIGKILL
+
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+from ..planner import Job
+from .checks import Target
+from .graph import start, transform_of
+
+
+def run_locally(job: Job, target: Target, verbose: bool) -> None:
+    """Run the job to its end. Its outcome is in its `result.json`."""
+    options = target.options | {"direct_num_workers": max(min(target.workers, len(job.plan.units)), 1)}
+    if target.in_process:
+        # Beam's default mode, in_memory, gives each worker a thread and needs no gRPC. The kernels release the GIL.
+        start(transform_of(job), FnApiRunner(), options)
+        return
+    # Beam hangs if a worker process dies, so the runner too gets a process, in a group that can be killed whole.
+    log = sys.__stderr__ if verbose else subprocess.DEVNULL
+    command = [sys.executable, "-P", "-m", f"{__package__}.processes"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True) as runner:
+        try:
+            assert runner.stdin
+            pickle.dump((job, options), runner.stdin)
+            runner.stdin.flush()
+            runner.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(runner.pid, SIGKILL)

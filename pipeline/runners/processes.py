@@ -1,0 +1,64 @@
+"""The program that runs a job with `--direct_running_mode=multi_processing`, as the leader of a process group."""
+
+import os
+import pickle
+import shlex
+import signal
+import sys
+import threading
+import traceback
+from typing import NoReturn
+
+from apache_beam.portability.api import beam_provision_api_pb2
+from apache_beam.runners.portability.fn_api_runner import fn_runner, worker_handlers
+from apache_beam.runners.portability.portable_runner import JobServiceHandle
+from apache_beam.transforms.environments import SubprocessSDKEnvironment
+
+from ...storage.plan import Result
+from .graph import last_error, start, transform_of
+
+
+def _end() -> NoReturn:
+    os.killpg(os.getpid(), signal.SIGKILL)
+    raise SystemExit
+
+
+def _end_with_driver() -> None:
+    sys.stdin.buffer.read()
+    _end()
+
+
+def main() -> None:
+    job, options = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_end_with_driver, daemon=True).start()
+
+    def fail(message: str) -> NoReturn:
+        try:
+            job.plan.folder.claim(job.plan.folder.result, Result(status=1, message=message))
+        finally:
+            _end()
+
+    def on_thread_error(failure: threading.ExceptHookArgs) -> None:
+        # One thread waits for each worker, and another reads from it.
+        traceback.print_exception(failure.exc_value)
+        fail("a worker process died, perhaps for lack of memory. The same command resumes the job.")
+
+    threading.excepthook = on_thread_error
+    # An orderly shutdown would wait for ever on a worker that has not yet connected.
+    worker_handlers.WorkerHandlerManager.close_all = lambda _: None
+    worker = f"exec {shlex.quote(sys.executable)} -P -m apache_beam.runners.worker.sdk_worker_main"
+    provision = beam_provision_api_pb2.ProvisionInfo(pipeline_options=JobServiceHandle.encode_pipeline_options(options))
+    runner = fn_runner.FnApiRunner(
+        SubprocessSDKEnvironment.from_command_string(worker), provision_info=fn_runner.ExtendedProvisionInfo(provision)
+    )
+    try:
+        # In this mode Beam keeps the environment given to it.
+        start(transform_of(job), runner, options | {"direct_running_mode": "in_memory"})
+    except Exception as error:
+        traceback.print_exc()
+        fail(f"a worker failed: {last_error(str(error))} The same command resumes the job.")
+    _end()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""Submitting a job to Dataflow or to a portable runner, waiting for it, and cancelling it."""
+
+import contextlib
+import secrets
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from apache_beam.runners.portability.job_server import StopOnExitJobServer
+from apache_beam.runners.portability.portable_runner import PortableRunner
+from apache_beam.runners.runner import PipelineState
+
+from ...quantization.errors import FeatpackError
+from ...storage import files
+from ...storage.plan import JOBS
+from ..config import Config
+from ..planner import Job
+from . import flink
+from .checks import Target, host_and_port
+from .graph import last_error, start, transform_of
+from .staging import build_wheel
+
+_CONNECT_SECONDS = 10
+_CANCEL_SECONDS = 10
+
+
+class RemoteJob:
+    """One submission of a job."""
+
+    def __init__(self, job: Job, target: Target) -> None:
+        token = secrets.token_hex(3)
+        self._job, self._target = job, target
+        self._result: Any = None
+        self._marker = job.plan.folder.path(f"{JOBS}/{job.plan.job}/cancelled-{token}")
+        self.name = target.options.get("job_name") or f"featpack-{job.plan.job}-{token}"
+        if target.flink_master and target.options.get("job_name"):
+            self.name += f"-{token}"  # The name is how the job is found again, so it must be no other's.
+
+    def submit(self, config: Config, stack: contextlib.ExitStack) -> str | None:
+        """Returns the runner's id for the job, if it starts one. `stack` is given what to clean up."""
+        target = self._target
+        options = target.options | {"job_name": self.name}
+        if not config.no_staging and not target.in_process:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="featpack-")))
+            options["extra_packages"] = [str(build_wheel(folder, target.extras)), *options.get("extra_packages", ())]
+        if target.in_process:  # Beam would spend seconds on listing the packages that the workers already share.
+            options["experiments"] = [*options.get("experiments", ()), "disable_logging_submission_environment"]
+        if isinstance(target.runner, PortableRunner):
+            _own_job_server(target.runner, stack)
+            address = options.get("job_endpoint") or target.flink_master
+            if address and address != "embed" and target.starts:
+                _await_server(address, options.get("job_server_timeout", _CONNECT_SECONDS))
+        self._result = start(transform_of(self._job, self._marker), target.runner, options)
+        if not target.starts:
+            return None
+        # The job server may reach a cluster that this process cannot, which matters only if it is not to wait.
+        with contextlib.nullcontext() if config.no_wait else contextlib.suppress(OSError):
+            if target.flink_master and (found := self._await_flink(target.flink_master)):
+                return found
+        if hasattr(self._result, "job_id"):
+            return str(self._result.job_id())
+        return getattr(self._result, "_job_id", self.name)
+
+    def _await_flink(self, master: str) -> str | None:
+        """The job server passes the job on in the background, and must live until it has."""
+        while not (found := flink.find_job(master, self.name)):
+            if PipelineState.is_terminal(self._result.state):
+                self.wait()
+                break
+            time.sleep(0.5)
+        return found
+
+    def wait(self) -> None:
+        self._result.wait_until_finish()
+
+    def cancel(self) -> bool:
+        """Not every engine heeds Beam's request, so a marker also stops the workers and bars the commit.
+
+        Returns whether the marker was written in time.
+        """
+        master, marked = self._target.flink_master, threading.Event()
+
+        def mark() -> None:
+            files.write_bytes(self._marker, b"")
+            marked.set()
+
+        steps: list[Callable[[], object]] = [mark]
+        if master:
+            steps.append(lambda: flink.cancel_job(master, self.name))
+        if self._result is not None:
+            steps.append(self._result.cancel)
+        threads = [threading.Thread(target=_attempt, args=[step], daemon=True) for step in steps]
+        deadline = time.monotonic() + _CANCEL_SECONDS
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        return marked.is_set()
+
+
+@contextlib.contextmanager
+def submitted(job: Job, target: Target, config: Config) -> Iterator[tuple[RemoteJob, str | None]]:
+    """Yields the job and its id. An interruption cancels the job; leaving the block otherwise does not."""
+    remote = RemoteJob(job, target)
+    with contextlib.ExitStack() as stack:
+        try:
+            yield remote, remote.submit(config, stack)
+        except FeatpackError:
+            raise
+        except Exception as error:
+            runner = type(target.runner).__name__
+            cause = last_error(str(error)) or type(error).__name__
+            raise FeatpackError(f"the job failed on {runner}: {cause} (--verbose shows the runner's log)") from error
+        except BaseException as interruption:
+            if not remote.cancel():
+                interruption.add_note(f"The job {remote.name} may still be running: check on its cluster.")
+            raise
+
+
+def _attempt(step: Callable[[], object]) -> None:
+    with contextlib.suppress(Exception):  # Any one step is enough, and the job may have ended meanwhile.
+        step()
+
+
+def _own_job_server(runner: PortableRunner, stack: contextlib.ExitStack) -> None:
+    """Beam would keep its job server until exit, and stop it on Ctrl-C before the job could be cancelled."""
+
+    def job_server(options: Any) -> Any:
+        server = type(runner).default_job_server(runner, options)
+        if isinstance(server, StopOnExitJobServer):
+            server = server._job_server
+        stack.callback(_attempt, server.stop)
+        return server
+
+    runner.default_job_server = job_server
+
+
+def _await_server(address: str, seconds: float) -> None:
+    """Beam would wait for five minutes, and then not say for what."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            socket.create_connection(host_and_port(address), timeout=seconds).close()
+            return
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise FeatpackError(f"nothing answers at {address} ({error}). Is the cluster running?") from None
+        time.sleep(0.5)
