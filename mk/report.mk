@@ -1,0 +1,4 @@
+.PHONY: bench-forecasts
+
+bench-forecasts: $(READY)
+	$(BIN)/python -m benchmarks.forecasts $(ARGS)

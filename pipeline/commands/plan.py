@@ -1,0 +1,80 @@
+"""Predict the size and error of each scheme and width, with nothing packed."""
+
+import argparse
+import json
+from itertools import takewhile
+from typing import Any
+
+import yaml
+from rich.filesize import decimal
+from rich.table import Table
+
+from ..flags import add_config_arguments, config_from
+from ..forecast import flags_of
+from ..preview import preview
+from ..summary import console
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.usage = (
+        "%(prog)s [CONFIG.yaml ...] --input PATH [--output DIR] [options] [Beam's options]\n"
+        "       %(prog)s EARLIER_OUTPUT [options]"
+    )
+    parser.epilog = "With --output, the statistics are kept there, and the printed config starts from them."
+
+
+def main(arguments: argparse.Namespace) -> None:
+    for word in list(takewhile(lambda word: not word.startswith("-"), arguments.rest)):
+        if not word.lower().endswith((".yaml", ".yml")):
+            arguments.rest.remove(word)
+            arguments.statistics = [*getattr(arguments, "statistics", ()), word]
+    config = config_from(arguments)
+    result = preview(config, progress=True)
+    if config.json_output:
+        print(json.dumps({"status": 0, **result}))
+        return
+    out = console()
+    out.width = 1000  # A wrapped or shortened figure would be no use.
+    for name, table in result["tables"].items():
+        sparse = f" and {len(table['sparse'])} sparse" if table["sparse"] else ""
+        size = f", {decimal(table['float32_bytes'])} as float32" if table["settings"] else ", so nothing to choose"
+        where = f"Table {name}: " if len(result["tables"]) > 1 else ""
+        out.print(f"{where}{table['rows']:,} rows × {table['features']:,} features{sparse}{size}", style="bold")
+        if table["settings"]:
+            out.print(_grid(table))
+        for own in table["settings"]:
+            if own["chosen"]:
+                out.print(f"> {flags_of(own['setting'])} is {table['reason']}.")
+        for note in table["notes"]:
+            out.print(note, style="yellow")
+        out.print()
+    out.print("* No other setting is as small and loses less on new rows. Errors are squared errors over variance.")
+    out.print("Sizes leave out the columns that pass through.\n")
+    out.print("# Save as pack.yaml, then: featpack run pack.yaml --output DIR", style="bold")
+    unshared = json.loads(json.dumps(result["config"]))  # YAML would name a list that two tables share.
+    print(yaml.safe_dump(unshared, sort_keys=False, allow_unicode=True), end="")
+
+
+def _error(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}"
+
+
+def _grid(table: dict[str, Any]) -> Table:
+    grid, dense = Table(box=None, pad_edge=False), bool(table["features"])
+    errors = {"error": "error", "held_out_error": "new rows"} if dense else {}
+    errors |= {"sparse_error": "sparse error"} if table["sparse"] else {}
+    grid.add_column("")
+    grid.add_column("scheme")
+    for title in ("bits", *["bytes/row"] * dense, "size", "smaller", *["codec"] * dense, *errors.values()):
+        grid.add_column(title, justify="right")
+    grid.add_column("worst feature" * dense)
+    for own in table["settings"]:
+        cells = [str(own["setting"].get("bits", "-")), *[f"{own['bytes_per_row']:,}"] * dense]
+        cells += [decimal(own["packed_bytes"]), f"{table['float32_bytes'] / max(own['packed_bytes'], 1):.1f}×"]
+        cells += [*[decimal(own["codec_bytes"])] * dense, *(_error(own[key]) for key in errors)]
+        worst = f"{own['worst_feature']} ({own['worst_error']:.2g})" if own["worst_feature"] else ""
+        marks = " >"[own["chosen"]] + " *"[own["unbeaten"]]
+        style = "bold" if own["chosen"] else None if own["unbeaten"] else "dim"
+        grid.add_row(marks, own["setting"]["scheme"], *cells, worst, style=style)
+    return grid

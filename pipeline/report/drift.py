@@ -1,0 +1,38 @@
+"""How rows that were packed under an earlier fit differ from the rows that it was made from."""
+
+from typing import Any
+
+from ...quantization.errors import listing
+from ...storage.manifest import Run
+from .features import short
+
+_LISTED = 8
+# A figure has drifted once it is this many times the fit's, and above it by this much.
+_FACTOR, _MARGIN = 2, 0.01
+_FIGURES = ("nmse", "clipped_share", "missing_share")
+
+
+def drift(runs: list[tuple[Run, dict[str, Any]]]) -> dict[str, Any] | None:
+    """Of the last run that had a given fit, from each run's quality. All runs together would dilute a change."""
+    run, quality = next(((run, own) for run, own in reversed(runs) if own["baseline"]), (None, {}))
+    if run is None:
+        return None
+    features = []
+    for now, then in zip(quality["features"], quality["baseline"], strict=True):
+        pairs = {key: [short(then[key]), short(now[key])] for key in (*_FIGURES, "deviation")}
+        known = [(then[key], now[key]) for key in _FIGURES if None not in (then[key], now[key])]
+        drifted = any(new > _FACTOR * old and new > old + _MARGIN for old, new in known)
+        features.append({"name": now["name"], **pairs, "drifted": drifted, "rise": max(b - a for a, b in known)})
+    features.sort(key=lambda feature: (-feature["drifted"], -feature.pop("rise")))
+    names = [feature["name"] for feature in features if feature["drifted"]]
+    warning = (
+        f"These rows differ from those of the fit in {listing(names)}. If the change is lasting, run again without "
+        "--fit or --append. --max-clipped and --max-error make a job stop at such a change."
+    )
+    return {
+        "run": run.name,
+        "features": features,
+        "listed": _LISTED,
+        "drifted": len(names),
+        "warnings": [warning] * bool(names),
+    }

@@ -1,0 +1,80 @@
+"""Each feature's row in the page's table, with its histogram."""
+
+from typing import Any
+
+import numpy as np
+
+from ...quantization.distribution import Distribution
+from ...quantization.statistics import Statistics
+from ...storage import Fit
+
+_BARS = 48
+# More levels than this would run together, so only their range is drawn.
+_DRAWN_LEVELS = 64
+_TAIL = 0.001
+_UNLIMITED = float(np.finfo(np.float32).max)
+_COLUMNS = ("nmse", "clipped_share", "missing_share", "lost_share")
+
+
+def short(value: float | None) -> float | None:
+    """Four digits keep the page small. JSON has no NaN."""
+    return float(f"{value:.4g}") if value is not None and np.isfinite(value) else None
+
+
+def feature_rows(
+    fit: Fit, statistics: Statistics, quality: dict[str, Any], kept: list[float | None] | None
+) -> list[dict[str, Any]]:
+    rows = []
+    for j, (feature, levels) in enumerate(zip(quality["features"], fit.codec.levels(), strict=True)):
+        values = statistics.features.distribution(j)
+        distinct = None if levels is None else np.unique(levels).astype(np.float64)
+        rows.append(
+            {
+                "name": feature["name"],
+                "bits": feature["bits"],
+                **{key: short(feature[key]) for key in _COLUMNS},
+                "codes": None if distinct is None else codes_used(values, distinct),
+                "kept": kept[j] if kept else None,
+                "histogram": histogram(values, distinct, *fit.codec.limits[:, j].tolist()),
+            }
+        )
+    return rows
+
+
+def codes_used(values: Distribution, levels: np.ndarray) -> int:
+    """How many of the ascending levels are the nearest to some value."""
+    below = values.count_below((levels[:-1] + levels[1:]) / 2)
+    return round(np.diff(below, prepend=0, append=values.total).clip(0, 1).sum())
+
+
+def histogram(values: Distribution, levels: np.ndarray | None, low: float, high: float) -> dict[str, Any] | None:
+    """Even bars from `start` to `stop`, which leave out `beyond` values. `levels` are in thousandths of that span."""
+    if not len(values):
+        return None
+    start, stop = values.quantiles([_TAIL, 1 - _TAIL]).tolist()
+    if start == stop:
+        start, stop = float(values.low[0]), float(values.high[-1])
+    # The codec's range and the extremes are shown too, unless they would squeeze the bars.
+    near = [x for x in (low, high, values.low[0], values.high[-1]) if 2 * start - stop <= x <= 2 * stop - start]
+    start, stop = float(min([start, *near])), float(max([stop, *near]))
+    bars = _BARS // 3 if len(values) <= 4 else _BARS
+    whole = values.discrete and bool((values.low == np.rint(values.low)).all())
+    if whole and _BARS / 4 <= stop - start < 2**24:  # Bars of a whole width, or whole numbers would comb them.
+        step = float(np.ceil((stop - start) / _BARS))
+        start = float(np.floor(start)) - 0.5
+        bars = int((stop - start) // step) + 1
+        stop = start + bars * step
+    else:
+        margin = (stop - start or abs(start) or 1) / (2 * bars - 2)
+        start, stop = start - margin, stop + margin
+    counts = np.diff(np.rint(values.count_below(np.linspace(start, stop, bars + 1)))).astype(np.int64)
+    drawn = levels if levels is not None and len(levels) <= _DRAWN_LEVELS else np.zeros(0)
+    drawn = drawn[(drawn >= start) & (drawn <= stop)]
+    return {
+        "start": start,
+        "stop": stop,
+        "counts": counts.tolist(),
+        "beyond": int(values.total - counts.sum()),
+        "range": [low, high] if max(-low, high) < _UNLIMITED else None,
+        "levels": np.rint(1000 * (drawn - start) / (stop - start)).astype(int).tolist(),
+    }

@@ -1,0 +1,104 @@
+"""All that the page says of one table. What is under `charts` goes to its script."""
+
+import json
+import math
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ...quantization.allocation import units
+from ...quantization.errors import ConfigError, DataError, listing
+from ...quantization.layout import Layout
+from ...quantization.options import FitOptions
+from ...quantization.score import table_error
+from ...storage.output import OutputTable
+from ..forecast import Forecaster, flags_of, setting_of
+from .curve import better_setting, curve
+from .drift import drift
+from .features import feature_rows
+from .separation import separation
+
+# A feature has lost much at this squared error over variance.
+_MUCH_ERROR = 0.25
+
+
+def section(table: OutputTable) -> dict[str, Any]:
+    entry, fit, quality, statistics = table.entry, table.fit(), table.quality(), table.statistics()
+    forecaster, setting = Forecaster(statistics, fit, fit.options), {"scheme": fit.codec.scheme}
+    setting |= setting_of(FitOptions(**fit.options).model_dump())
+    if fit.layout.width and not quality["measured"]:
+        _predict_unknown(quality, forecaster, setting)
+    runs = [(run, table.output.load(json.loads, run.quality)) for run in entry.runs]
+    classes, changes = separation(fit, statistics), drift(runs)
+    rows = feature_rows(fit, statistics, quality, classes and classes.pop("kept_by_feature"))
+    points, sampled = curve(forecaster, [feature["nmse"] or 0 for feature in quality["features"]])
+    error = _error(quality, fit.layout)
+    damaged, negligible = _damaged(quality, fit.layout, statistics.features.variance, error or 0)
+    own = {"bytes": entry.bytes_per_row, "error": error, "label": flags_of(setting)}
+    stored = {field.name for feature in fit.sparse for field in feature.fields(feature.name)}
+    sparse_bytes = forecaster.sparse_bytes(fit.sparse[0].bits) if fit.sparse else 0
+    notices = {warning["kind"]: warning["message"] for _, own_run in runs for warning in own_run["warnings"]}
+    notices |= {warning["kind"]: warning["message"] for warning in quality["warnings"]}
+    return {
+        "name": table.name,
+        "entry": entry,
+        "rows": quality["rows"],
+        "width": fit.layout.width,
+        "flags": own["label"],
+        "measured": quality["measured"],
+        "error": error,
+        "negligible": negligible,
+        "float32_bytes": forecaster.float32_bytes,
+        "packed_bytes": quality["rows"] * entry.bytes_per_row + sparse_bytes,
+        "stored_bytes": sum(shard.bytes for shard in entry.shards),
+        "passed": listing((name for name in table.columns if name not in stored), 12),
+        "warnings": [*(changes["warnings"] if changes else ()), *damaged, *notices.values()],
+        "advice": better_setting(points, entry.bytes_per_row, error),
+        "sampled": sampled,
+        "vectors": [
+            {
+                "name": name,
+                "width": fit.layout.spans[name].stop - fit.layout.spans[name].start,
+                "error": max(cosine, 0),
+                "degrees": math.degrees(math.acos(min(max(1 - cosine, -1), 1))),
+            }
+            for name, cosine in quality["cosine_error"].items()
+        ],
+        "sparse": [known | {"bits": own.bits} for known, own in zip(quality["sparse"], fit.sparse, strict=True)],
+        "runs": [{"run": run, "error": _error(own_run, fit.layout)} for run, own_run in runs],
+        "classes": classes,
+        "drift": changes,
+        "charts": {"features": rows, "curve": points, "own": own, "classes": classes, "drift": changes},
+    }
+
+
+def _predict_unknown(quality: dict[str, Any], forecaster: Forecaster, setting: dict[str, Any]) -> None:
+    """A fit with no rows has no error for features without levels of their own. A row sample can supply it."""
+    if all(feature["mse"] is not None for feature in quality["features"]):
+        return
+    with suppress(ConfigError, DataError):
+        errors, variance = forecaster.predict(setting).errors, forecaster.statistics.features.variance
+        for feature, error, spread in zip(quality["features"], errors.tolist(), variance.tolist(), strict=True):
+            feature["mse"], feature["nmse"] = error, error / spread if spread else 0.0
+
+
+def _error(quality: dict[str, Any], layout: Layout) -> float | None:
+    variance = np.array([(feature["deviation"] or 0) ** 2 for feature in quality["features"]])
+    return table_error(layout, variance, np.array([feature["mse"] for feature in quality["features"]], float))
+
+
+def _damaged(quality: dict[str, Any], layout: Layout, variance: np.ndarray, error: float) -> tuple[list[str], str]:
+    """A warning of the features that fare far worse than their table, and the names of those that only seem to."""
+    limit, harmed, negligible = max(_MUCH_ERROR, 3 * error), [], []
+    weighed = zip(quality["features"], variance / units(layout, variance, [None] * layout.width), strict=True)
+    for feature, weight in sorted(weighed, key=lambda pair: -(pair[0]["nmse"] or 0)):
+        if (feature["nmse"] or 0) * weight > limit:
+            harmed.append(f"{feature['name']} ({feature['nmse']:.2g})")
+        elif (feature["nmse"] or 0) > limit and weight < 0.01:
+            negligible.append(feature["name"])
+    warning = (
+        f"The error is far above the table's in {listing(harmed)}. If that matters, give them more bits with "
+        "--columns or keep them as they are with --raw."
+    )
+    return [warning] * bool(harmed), listing(negligible)
