@@ -1,5 +1,6 @@
 """What a job takes from earlier outputs: a fit, saved statistics, or the table that it appends to."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -7,18 +8,23 @@ from typing import Any
 import pyarrow as pa
 
 from ..quantization.errors import ConfigError, DataError, listing
+from ..quantization.layout import match_names
 from ..quantization.options import FitOptions
 from ..quantization.statistics import Statistics
-from ..storage import Fit, Output
+from ..storage import Fit, Output, files
 from ..storage.errors import ManifestError
 from ..storage.inputs import InputFile
-from ..storage.manifest import DEFAULT_TABLE, encode_schema
+from ..storage.manifest import DEFAULT_TABLE, Run, encode_schema
 from ..storage.output import OutputTable
 from ..storage.packing import ShardColumns, fit_table
-from ..storage.plan import parse_plan
+from ..storage.plan import TablePlan, parse_plan
 from ..storage.quality import assess, baseline_of
 from ..storage.roles import TableSpec
 from .config import TableConfig
+
+_COLUMN_OPTIONS = {"raw", "fill", "nullable", "log_scale"}
+# Each run has its own. Those of an earlier run would give the new rows the old rows' ids and labels.
+_SIDE_FILES = {"id_file", "label_file"}
 
 
 @dataclass
@@ -39,10 +45,14 @@ def _open(option: str, folder: str, table: str) -> OutputTable:
     return output.table(None if lone or table == DEFAULT_TABLE else table)
 
 
+def _in_full(fit: Fit) -> dict[str, Any]:
+    """A fit's options with the defaults spelt out, so that they can be compared."""
+    options = FitOptions(**fit.options).model_dump(mode="json")
+    return options | {"bits": options["bits"] or (8 if options["scheme"] == "clip" else None)}
+
+
 def given_fit(name: str, config: TableConfig, existing: OutputTable | None) -> GivenFit | None:
     """The fit that lets the table skip pass 1, if there is one."""
-    if config.statistics and (config.fit or existing):
-        raise ConfigError("--statistics makes a new fit, so it cannot go with --fit or --append.")
     if config.statistics:
         return _from_statistics([_open("--statistics", folder, name) for folder in config.statistics], config)
     source = _open("--fit", config.fit, name) if config.fit else existing
@@ -51,8 +61,7 @@ def given_fit(name: str, config: TableConfig, existing: OutputTable | None) -> G
     if existing and existing.entry.fit_id != source.entry.fit_id:
         raise ConfigError(f"--append: {existing.output.folder} has another fit than --fit. Leave --fit out.")
     fit = source.fit()
-    fitted = FitOptions(**fit.options).model_dump(mode="json") | {"sparse": [feature.name for feature in fit.sparse]}
-    fitted["bits"] = fitted["bits"] or (8 if fitted["scheme"] == "clip" else None)
+    fitted = _in_full(fit) | {"sparse": [feature.name for feature in fit.sparse]}
     for key, value in (config.given(FitOptions) | ({"sparse": config.sparse} if config.sparse else {})).items():
         if value != fitted[key]:
             raise ConfigError(
@@ -62,6 +71,19 @@ def given_fit(name: str, config: TableConfig, existing: OutputTable | None) -> G
     return GivenFit(fit, baseline_of(source.quality()))
 
 
+def _inherited_options(sources: list[OutputTable], fits: list[Fit], given: dict[str, Any]) -> dict[str, Any]:
+    """What is said of single columns carries over. The scheme's options do so only if none is given anew."""
+    carried = set(_COLUMN_OPTIONS if given.keys() - _COLUMN_OPTIONS else FitOptions.model_fields) - given.keys()
+    first, *others = (_in_full(fit) for fit in fits)
+    for source, other in zip(sources[1:], others, strict=True):
+        for key in sorted(key for key in carried if other[key] != first[key]):
+            raise ConfigError(
+                f"--statistics: {sources[0].output.folder} was fitted with --{key.replace('_', '-')} {first[key]} "
+                f"and {source.output.folder} with {other[key]}. Give that option, to say which you want."
+            )
+    return {key: value for key, value in fits[0].options.items() if key in carried}
+
+
 def _from_statistics(sources: list[OutputTable], config: TableConfig) -> GivenFit:
     fits = [source.fit() for source in sources]
     for source, fit in zip(sources, fits, strict=True):
@@ -69,52 +91,63 @@ def _from_statistics(sources: list[OutputTable], config: TableConfig) -> GivenFi
             raise ConfigError(
                 f"--statistics: {source.output.folder} has other features than {sources[0].output.folder}."
             )
-    labels = {source.entry.label for source in sources}
-    dropped = {"damage"} if len(labels) == 1 else {"damage", "classes"}
-    saved = (source.statistics().parts for source in sources)
-    kept = (Statistics({name: part for name, part in parts.items() if name not in dropped}) for parts in saved)
+    for folder, count in Counter(source.output.folder for source in sources).most_common(1):
+        if count > 1:
+            raise ConfigError(f"--statistics names {folder} twice, which would count its rows twice.")
+    names = list(fits[0].layout.spans)
+    if (
+        config.features
+        and match_names("--features", [n for n in config.features if n not in config.sparse], names) != names
+    ):
+        raise ConfigError(f"--features differs from those of --statistics ({listing(names)}). Leave it out.")
+    saved, labels = [source.statistics() for source in sources], {source.entry.label for source in sources}
+    kinds = {type(own.classes.labels[0]) for own in saved if own.classes and own.classes.labels}
+    label = labels.pop() if len(labels) == 1 and len(kinds) <= 1 else None
+    dropped = {"damage"} if label else {"damage", "classes"}
+    kept = (Statistics({name: part for name, part in own.parts.items() if name not in dropped}) for own in saved)
     statistics, given = reduce(Statistics.merge, kept), config.given(FitOptions)
-    # What is said of single columns carries over. The scheme's options do so only if none is given anew.
-    inherited = {
-        key: value for key, value in fits[0].options.items() if not given or key in ("raw", "fill", "nullable")
-    }
     spec = TableSpec(
         columns=list(fits[0].layout.columns),
-        label=labels.pop() if len(labels) == 1 else None,
+        label=label,
         passed=[],
         sparse=[feature.name for feature in fits[0].sparse],
         sparse_size=config.sparse_size,
         source_schema=encode_schema(pa.schema([])),
-        options=inherited | given,
+        options=_inherited_options(sources, fits, given) | given,
     )
     fit = fit_table(spec, statistics)
     return GivenFit(fit, baseline_of(assess(spec, fit, statistics)), statistics, spec)
 
 
+def _plan_of(table: OutputTable, run: Run) -> TablePlan:
+    return next(own for own in table.output.load(parse_plan, run.plan).tables if own.name == table.name)
+
+
 def inherit(config: TableConfig, existing: OutputTable) -> TableConfig:
     """An appended run's options, with the table's id, label, columns and format where it leaves them out."""
-    entry, plans = existing.entry, existing.entry.runs[-1:]
-    if not plans:
-        return config
-    last = next(own for own in existing.output.load(parse_plan, plans[0].plan).tables if own.name == existing.name)
+    entry = existing.entry
     fixed = {"id": entry.id, "label": entry.label, "format": entry.format}
     fixed |= entry.edges.model_dump(include={"src", "dst", "src_table", "dst_table"}) if entry.edges else {}
+    if not entry.runs:  # A bare fit has no shards that the new ones must match.
+        return TableConfig(**fixed | config.model_dump(exclude_unset=True))
     for key, value in fixed.items():
         if key in config.model_fields_set and getattr(config, key) not in (None, value):
-            raise ConfigError(f"--append: the output has --{key} {value}, not {getattr(config, key)}.")
-    earlier = existing.output.manifest.config
-    earlier = earlier | earlier.get("tables", {}).get(existing.name, {})
-    carried = last.input_options | {key: earlier[key] for key in ("keep", "drop") if key in earlier}
+            flag = f"--{key.replace('_', '-')}"
+            was = f"{flag} {value}" if value else f"no {flag}"
+            raise ConfigError(
+                f"--append: the output was packed with {was}, so {getattr(config, key)!r} cannot be used."
+            )
+    last = _plan_of(existing, entry.runs[-1])
+    carried = {key: value for key, value in last.input_options.items() if key not in _SIDE_FILES}
+    carried |= {"keep": last.keep, "drop": last.drop}
     return TableConfig(**carried | config.model_dump(exclude_unset=True) | fixed)
 
 
 def new_files(found: list[InputFile], existing: OutputTable, run_name: str | None) -> list[InputFile]:
     """The files that no other run of the table has packed."""
-    packed = {}
-    for run in existing.entry.runs:
-        if run.name != run_name:
-            plan = next(own for own in existing.output.load(parse_plan, run.plan).tables if own.name == existing.name)
-            packed.update({file.path: (file.size, file.version, run.name) for file in plan.files})
+    runs, packed = [run for run in existing.entry.runs if run.name != run_name], {}
+    for run, plan in zip(runs, files.each(lambda run: _plan_of(existing, run), runs), strict=True):
+        packed.update({file.path: (file.size, file.version, run.name) for file in plan.files})
     for file in found:
         if file.path in packed and packed[file.path][:2] != (file.size, file.version):
             raise DataError(

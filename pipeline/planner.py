@@ -15,9 +15,9 @@ from ..quantization.plain import to_bytes
 from ..storage import Manifest, Output, files
 from ..storage.errors import FormatVersionError, ManifestError
 from ..storage.inputs import InputFile, InputOptions, Roles, Source, find_files, read_piece, survey
-from ..storage.manifest import MANIFEST
+from ..storage.manifest import MANIFEST, fit_arrays_path
 from ..storage.output import OutputTable
-from ..storage.plan import Fitted, JobFolder, Plan, TablePlan, Unit, parse_plan
+from ..storage.plan import JOB_DIGITS, Fitted, JobFolder, Plan, TablePlan, Unit, parse_plan
 from ..storage.publish import publish
 from ..storage.roles import resolve
 from ..storage.shards import shard_format
@@ -40,7 +40,9 @@ class Job:
 @dataclass
 class _Table:
     name: str
+    asked: TableConfig
     config: TableConfig
+    """What was asked, with what an appended run inherits."""
     files: list[InputFile]
     existing: OutputTable | None
     given: GivenFit | None
@@ -59,18 +61,22 @@ def prepare(config: Config, workers: int, pack: bool, collect: FitOptions | None
     base = _open_base(output, config) if current is not None else None
     current = base.content if base else current
     tables = [_gather(name, own, config, base, pack) for name, own in config.table_configs().items()]
-    request = _request(config, tables, pack, collect)
+    request, fitting = _request(config, tables, pack, collect), [_fit_facts(table) for table in tables]
     if config.append:
         tables = [table for table in tables if table.files]
-    if base and (not tables or _already_done(base, request, config)):
+    if base and (not tables or _already_done(base, request, tables, config)):
         publish(output, base.manifest)
         return base.manifest
     if current is not None and not (config.overwrite or config.append):
-        raise ConfigError(f"{output} already holds an output. Replace it with --overwrite, or add to it with --append.")
+        raise ConfigError(_occupied(output, base, request))
     checksum = None if current is None else files.checksum(current)
-    folder = JobFolder(output, files.checksum(f"{request} {checksum}".encode())[:12])
+    folder = JobFolder(output, _digest([version("featpack"), request, fitting, checksum])[:JOB_DIGITS])
+    # Planned before anything is written, so that a mistake in the options leaves no folder behind.
+    planned = None if folder.read(folder.plan) else _plan_tables(tables, workers, config, collect)
+    while not folder.enter("running"):
+        folder = JobFolder(output, _digest(folder.job)[:JOB_DIGITS])
     if folder.read(folder.plan) is None:
-        planned = [_plan_table(index, table, workers, config, collect) for index, table in enumerate(tables)]
+        table_plans, units = planned or _plan_tables(tables, workers, config, collect)
         plan = Plan(
             job=folder.job,
             request=request,
@@ -80,14 +86,26 @@ def prepare(config: Config, workers: int, pack: bool, collect: FitOptions | None
             append=config.append,
             run_name=config.run_name or folder.job,
             config=config.model_dump(mode="json", exclude_unset=True, exclude={"beam"}),  # Those may hold secrets.
-            tables=[table for table, _ in planned],
-            units=[unit for _, units in planned for unit in units],
+            tables=table_plans,
+            units=units,
         )
         folder.claim(folder.plan, plan)
+    if folder.read(folder.result):
+        if folder.read(MANIFEST) != current:  # The same job, started twice, has just finished and wants its result.
+            return prepare(config, workers, pack, collect)
+        folder.delete(folder.result)
     content = files.read_bytes(folder.path(folder.plan))
-    folder.delete(folder.result)
     unfitted = [index for index, table in enumerate(tables) if not _install_fit(folder, index, table, pack)]
     return Job(parse_plan(content), files.checksum(content), unfitted)
+
+
+def _occupied(output: str, base: Output | None, request: str) -> str:
+    if base is None or base.manifest.request == request:
+        return f"{output} already holds an output, which is damaged. Replace it with --overwrite."
+    return (
+        f"{output} already holds an output, made from other input or with other options. "
+        "Replace it with --overwrite, or add to it with --append."
+    )
 
 
 def _open_base(output: str, config: Config) -> Output | None:
@@ -115,43 +133,72 @@ def _gather(name: str, own: TableConfig, config: Config, base: Output | None, pa
             raise ConfigError("--input is required.")
         if own.fit and not pack:
             raise ConfigError("--fit leaves nothing to fit: use `featpack run`.")
-        existing = None
+        if own.statistics and (own.fit or config.append):
+            raise ConfigError("--statistics makes a new fit, so it cannot go with --fit or --append.")
+        if own.statistics and own.input and not pack:
+            raise ConfigError(
+                "--statistics takes the place of --input. To count new rows, fit them first and add that."
+            )
+        existing, asked = None, own
         if base and config.append and (name in base.manifest.tables or not config.tables):
             existing = base.table(name if config.tables else None)
             name, own = existing.name, inherit(own, existing)
-        found = find_files(own.input, files.absolute(str(config.output))) if pack or not own.statistics else []
+        found = find_files(own.input, files.absolute(str(config.output))) if own.input else []
         found = new_files(found, existing, config.run_name) if existing else found
-        return _Table(name, own, found, existing, given_fit(name, own, existing))
+        return _Table(name, asked, own, found, existing, given_fit(name, own, existing))
+
+
+def _digest(facts: Any) -> str:
+    return files.checksum(json.dumps(facts, sort_keys=True).encode())
+
+
+def _fit_facts(table: _Table) -> Any:
+    if table.given:
+        return table.given.fit.fit_id, table.given.fit.feature_names
+    # As text, because the order of `columns` matters.
+    return table.asked.model_dump_json(include=set(FitOptions.model_fields), exclude_defaults=True)
 
 
 def _request(config: Config, tables: list[_Table], pack: bool, collect: FitOptions | None) -> str:
     """A hash of all that decides the result. Where and how the job runs does not."""
-    facts: list[Any] = [version("featpack"), files.absolute(str(config.output)), pack, config.run_name]
+    facts: list[Any] = [files.absolute(str(config.output)), pack, config.run_name]
     facts.append(collect and collect.model_dump(mode="json"))
     for table in tables:
-        skipped = {"input", "fit", "statistics"} | (set(FitOptions.model_fields) if table.given else set())
-        options = table.config.model_dump(mode="json", exclude=skipped)
-        given = table.given and (table.given.fit.fit_id, table.given.fit.feature_names)
-        facts += [table.name, options, given, [(file.path, file.size, file.version) for file in table.files]]
-    return files.checksum(json.dumps(facts).encode())
+        skipped = {"input", "fit", "statistics", *FitOptions.model_fields}
+        options = table.asked.model_dump(mode="json", exclude=skipped, exclude_defaults=True)
+        # An append's fit is the output's. The first append makes it, and its rerun must still be the same request.
+        fit = None if config.append else _fit_facts(table)
+        side = [file for path in (table.asked.id_file, table.asked.label_file) if path for file in find_files([path])]
+        facts += [table.name, options, fit, [(file.path, file.size, file.version) for file in (*table.files, *side)]]
+    return _digest(facts)
 
 
-def _already_done(base: Output, request: str, config: Config) -> bool:
-    """Whether this very request made the output, and all that it made is still there."""
-    runs = {run.request for table in base.manifest.tables.values() for run in table.runs}
-    whole = base.manifest.request == request and runs <= {request}
-    if not (request in runs if config.append else whole):
-        return False
+def _already_done(base: Output, request: str, tables: list[_Table], config: Config) -> bool:
+    """Whether this very request is in the output, and all that it made is still there."""
+    if config.append:
+        made = [(table.existing, table.existing.entry.runs) for table in tables if table.existing]
+        made = [(table, [run for run in runs if run.request == request]) for table, runs in made]
+        if len(made) < len(tables) or not all(runs for _, runs in made):
+            return False
+    else:
+        made = [(table, table.entry.runs) for table in base.tables()]
+        if {base.manifest.request, *(run.request for _, runs in made for run in runs)} != {request}:
+            return False
     try:
-        for table in base.tables():
-            for path in set(table.entry.metadata_paths()) if not config.append else ():
-                base.read(path)
-            for shard in table.entry.shards:
-                # --overwrite is also the way to repair an output.
-                table.check_checksum(shard) if config.overwrite else table.locate(shard)
+        for table, runs in made:
+            files.each(base.read, () if config.append else set(table.entry.metadata_paths()))
+            # --overwrite is also the way to repair an output.
+            files.each(table.check_checksum if config.overwrite else table.locate, [s for r in runs for s in r.shards])
     except DataError:
         return False
     return True
+
+
+def _plan_tables(
+    tables: list[_Table], workers: int, job: Config, collect: FitOptions | None
+) -> tuple[list[TablePlan], list[Unit]]:
+    planned = [_plan_table(index, table, workers, job, collect) for index, table in enumerate(tables)]
+    return [table for table, _ in planned], [unit for _, units in planned for unit in units]
 
 
 def _plan_table(
@@ -180,6 +227,8 @@ def _plan_table(
         baseline=given.baseline if given and table.files else None,
         notes=source.notes,
         **config.model_dump(include={"format", "on_bad_row", "max_bad_share", "max_clipped", "max_error"}),
+        keep=config.keep,
+        drop=config.drop,
     )
     return plan, units
 
@@ -188,7 +237,8 @@ def _roles(config: TableConfig, given: GivenFit | None) -> Roles:
     features = list(given.fit.layout.spans) if given else config.features
     sparse = [feature.name for feature in given.fit.sparse] if given else config.sparse
     exact = (*config.keep, *filter(None, (config.src, config.dst)))
-    return Roles(config.id, config.label, exact, tuple(features), tuple(sparse), tuple(config.drop))
+    implied = (*config.raw, *config.log_scale, *config.nullable, *config.columns)
+    return Roles(config.id, config.label, exact, tuple(features), tuple(sparse), tuple(config.drop), implied=implied)
 
 
 def _sample(source: Source, field: pa.Field, reading: InputOptions) -> Iterator[pa.Array]:
@@ -204,8 +254,11 @@ def _sample(source: Source, field: pa.Field, reading: InputOptions) -> Iterator[
 
 def _install_fit(folder: JobFolder, index: int, table: _Table, pack: bool) -> bool:
     """Save a given fit where pass 2 looks for it. Returns whether the table has a fit, given or from an earlier try."""
-    if folder.read_fitted(index):
-        return True
+    if saved := folder.read_fitted(index):
+        needed = filter(None, (saved.fit, fit_arrays_path(saved.fit), saved.summaries))
+        if all(files.filesystem(folder.output).stat(folder.path(path)) for path in needed):
+            return True
+        folder.delete(folder.fitted(index))
     if table.given is None:
         return False
     fitted = Fitted(fit=table.existing.entry.fit if table.existing else folder.write_fit(index, table.given.fit))

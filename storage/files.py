@@ -1,14 +1,18 @@
 """The few operations that featpack needs of a place that holds files, and those of the local disk."""
 
 import contextlib
+import errno
+import importlib
 import os
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import pyarrow as pa
 import xxhash
@@ -17,6 +21,12 @@ from ..quantization.errors import ConfigError
 
 LOCK_SUFFIX = ".lock"
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
+_STORES = {"gs": ("gcs", "GoogleCloudStorage", "gcp"), "s3": ("s3", "S3", "aws")}
+"""By URL scheme: the module in `stores`, its class, and the extra that installs its client."""
+_REQUESTS_AT_ONCE = 8
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -30,11 +40,19 @@ class FileStat:
 
 
 class FileSystem(ABC):
-    """Paths are absolute and use `/`. Failures are `OSError`s, and an absent file is a `FileNotFoundError`."""
+    """Paths are absolute and use `/`. An absent file is a `FileNotFoundError`.
+
+    Other failures are `OSError`s, or `FeatpackError`s where they say nothing of the file, as when a store is down.
+    """
 
     @abstractmethod
     def open(self, path: str) -> pa.NativeFile:
         """For reading, with random access."""
+
+    def read(self, path: str) -> bytes:
+        """One version of a file, whole, even while it is being replaced."""
+        with self.open(path) as file:
+            return bytes(file.read())
 
     @abstractmethod
     def create(self, path: str) -> contextlib.AbstractContextManager[BinaryIO]:
@@ -76,6 +94,10 @@ class LocalFileSystem(FileSystem):
                 file.flush()
                 os.fsync(file.fileno())
             temporary.replace(target)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                error.filename = error.filename or path  # A failed write does not say which disk is full.
+            raise
         finally:
             temporary.unlink(missing_ok=True)
 
@@ -108,9 +130,8 @@ class LocalFileSystem(FileSystem):
     def swap(self, path: str, expected: bytes | None, content: bytes) -> bool:
         from filelock import FileLock  # It loads asyncio, which a reader has no other use for.
 
-        target = Path(path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name(f".{target.name}{LOCK_SUFFIX}")):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock_path(path)):
             if read_if_present(path) != expected:
                 return False
             write_bytes(path, content)
@@ -118,6 +139,11 @@ class LocalFileSystem(FileSystem):
 
 
 _LOCAL = LocalFileSystem()
+
+
+def lock_path(path: str) -> str:
+    """The file that `swap` locks on a local disk."""
+    return str(Path(path).with_name(f".{Path(path).name}{LOCK_SUFFIX}"))
 
 
 def is_remote(path: str) -> bool:
@@ -131,14 +157,32 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 
 def filesystem(path: str) -> FileSystem:
-    if is_remote(path):
-        raise ConfigError(f"{path}: featpack cannot reach this kind of URL. Use a local path.")
-    return _LOCAL
+    url = _URL.match(path)
+    if url is None:
+        return _LOCAL
+    if url[1] not in _STORES:
+        raise ConfigError(f"{path}: featpack cannot reach this kind of URL. Use gs://, s3:// or a local path.")
+    return object_store(url[1])
+
+
+@cache
+def object_store(scheme: str) -> FileSystem:
+    module, name, extra = _STORES[scheme]
+    try:
+        store: FileSystem = getattr(importlib.import_module(f".stores.{module}", __package__), name)()
+    except ImportError as error:
+        raise ConfigError(f"{scheme}:// needs the {extra} extra: pip install 'featpack[{extra}]' ({error}).") from None
+    return store
+
+
+def each(action: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """`action` on every item, several at once, since a store takes tens of milliseconds over any request."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(action, items))
 
 
 def read_bytes(path: str) -> bytes:
-    with filesystem(path).open(path) as file:
-        return file.read()
+    return filesystem(path).read(path)
 
 
 def read_if_present(path: str) -> bytes | None:

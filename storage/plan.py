@@ -5,8 +5,10 @@ files and the manifest that the job starts from, so a rerun finds what an interr
 """
 
 import json
+import re
 import secrets
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -19,6 +21,11 @@ from .manifest import Record, RelativePath, Shard, fit_arrays_path
 from .roles import TableSpec
 
 JOBS = "jobs"
+JOB_DIGITS = 12
+_IN_JOB = re.compile(rf"{JOBS}/([0-9a-f]{{{JOB_DIGITS}}})/")
+
+Stage = Literal["running", "committing", "committed", "removing"]
+"""How far a job has got. Jobs and `clean` change it by conditional writes, so only one of them has the folder."""
 
 
 class TablePlan(Record):
@@ -36,6 +43,9 @@ class TablePlan(Record):
     baseline: list[dict[str, Any]] | None = None
     """With a given fit: how each feature fared on the rows that it was fitted on."""
     notes: list[str] = Field(default_factory=list)
+    keep: list[str] = Field(default_factory=list)
+    drop: list[str] = Field(default_factory=list)
+    """These two as the user gave them, for a later --append."""
 
     @property
     def reading(self) -> InputOptions:
@@ -106,23 +116,41 @@ class Result(Record):
     message: str
 
 
+@dataclass(frozen=True)
 class JobFolder:
-    def __init__(self, output: str, job: str) -> None:
-        self.output, self.job = output, job
-        self.plan, self.result = f"{JOBS}/{job}/plan.json", f"{JOBS}/{job}/result.json"
+    """Its paths are relative to the output, as the manifest's are."""
+
+    output: str
+    job: str
+
+    @property
+    def root(self) -> str:
+        return f"{JOBS}/{self.job}"
+
+    @property
+    def plan(self) -> str:
+        return f"{self.root}/plan.json"
+
+    @property
+    def result(self) -> str:
+        return f"{self.root}/result.json"
+
+    @property
+    def state(self) -> str:
+        return f"{self.root}/state.json"
 
     def path(self, relative: str) -> str:
         return f"{self.output}/{relative}"
 
     def attempt(self, table: int, stem: str, suffix: str = "") -> str:
         """A name that no other attempt at the same work uses."""
-        return f"{JOBS}/{self.job}/{table}/{stem}-{secrets.token_hex(4)}{suffix}"
+        return f"{self.root}/{table}/{stem}-{secrets.token_hex(4)}{suffix}"
 
     def fitted(self, table: int) -> str:
-        return f"{JOBS}/{self.job}/{table}/fitted.json"
+        return f"{self.root}/{table}/fitted.json"
 
     def receipt(self, table: int, unit: int, fit_id: str) -> str:
-        return f"{JOBS}/{self.job}/{table}/receipts/{unit:05d}-{fit_id[:8]}.json"
+        return f"{self.root}/{table}/receipts/{unit:05d}-{fit_id[:8]}.json"
 
     def read(self, relative: str) -> bytes | None:
         return files.read_if_present(self.path(relative))
@@ -136,6 +164,22 @@ class JobFolder:
     def claim(self, relative: str, record: Record) -> None:
         """Write a record unless another attempt has."""
         files.filesystem(self.output).swap(self.path(relative), None, record.model_dump_json().encode())
+
+    def contents(self) -> set[str]:
+        found = files.filesystem(self.output).walk(self.path(self.root))
+        return {file.path.removeprefix(self.path("")) for file in found}
+
+    def change_stage(self, seen: bytes | None, stage: Stage) -> bool:
+        """Succeeds only if the state is still as `seen`. No two states are alike, so a rerun counts as a change."""
+        content = json.dumps({"stage": stage, "token": secrets.token_hex(8)}).encode()
+        return files.filesystem(self.output).swap(self.path(self.state), seen, content)
+
+    def enter(self, stage: Stage) -> bool:
+        """Fails only if `clean` is removing the folder."""
+        while stage_of(seen := self.read(self.state)) != "removing":
+            if self.change_stage(seen, stage):
+                return True
+        return False
 
     def read_fitted(self, table: int) -> Fitted | None:
         content = self.read(self.fitted(table))
@@ -156,6 +200,16 @@ class JobFolder:
 
     def read_fit(self, relative: str) -> Fit:
         return _read_fit(self.path(relative))
+
+
+def stage_of(state: bytes | None) -> Stage | None:
+    return None if state is None else json.loads(state)["stage"]
+
+
+def job_of(relative: str) -> str | None:
+    """The job whose folder a path is in."""
+    match = _IN_JOB.match(relative)
+    return match[1] if match else None
 
 
 def parse_plan(content: bytes) -> Plan:

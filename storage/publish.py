@@ -6,7 +6,7 @@ Such a reader knows no manifest, so its files may appear only once they are comm
 import contextlib
 
 from . import files
-from .manifest import DEFAULT_TABLE, Manifest
+from .manifest import DEFAULT_TABLE, Manifest, Shard
 
 
 def table_prefix(table: str) -> str:
@@ -25,17 +25,18 @@ def _published(manifest: Manifest) -> set[str]:
 def publish(output: str, manifest: Manifest) -> None:
     """Withdraw what earlier manifests published, then move the staged shards and write the companion files."""
     system, current = files.filesystem(output), _published(manifest)
-    for path in manifest.withdrawn:
-        if path not in current:
-            system.delete(f"{output}/{path}")
+    files.each(system.delete, [f"{output}/{path}" for path in manifest.withdrawn if path not in current])
+
+    def move(shard: Shard) -> None:
+        if system.stat(f"{output}/{shard.staged}"):
+            with contextlib.suppress(FileNotFoundError):  # Another attempt has just moved it.
+                system.move(f"{output}/{shard.staged}", f"{output}/{shard.path}")
+
     for table in manifest.tables.values():
+        files.each(move, [shard for shard in table.shards if shard.staged])
         for path, text in table.companions.items():
             if files.read_if_present(f"{output}/{path}") != text.encode():
                 files.write_bytes(f"{output}/{path}", text.encode())
-        for shard in table.shards:
-            if shard.staged and system.stat(f"{output}/{shard.staged}"):
-                with contextlib.suppress(FileNotFoundError):  # Another attempt has just moved it.
-                    system.move(f"{output}/{shard.staged}", f"{output}/{shard.path}")
 
 
 def withdrawn(output: str, before: Manifest | None, after: Manifest) -> list[str]:

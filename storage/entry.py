@@ -1,0 +1,157 @@
+"""A table's entry in the manifest, and the files of metadata that it points to."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..quantization.classes import ClassSums
+from ..quantization.errors import GateError, listing
+from ..quantization.plain import from_bytes, to_bytes
+from ..quantization.scheme import get_scheme, scheme_names
+from ..quantization.statistics import Statistics
+from ..quantization.summary import Summary
+from . import files
+from .manifest import Run, Table, encode_schema
+from .output import OutputTable
+from .packing import ShardColumns
+from .plan import Fitted, Plan, Receipt
+from .publish import published_name, table_prefix
+from .quality import assess, failed_gates
+from .shards import shard_format
+
+
+class EntryWriter:
+    """One attempt at the entry of the plan's table `index`. `checksums` has those of the files that it has written."""
+
+    def __init__(self, plan: Plan, index: int, fitted: Fitted, receipts: Sequence[Receipt], meta: str) -> None:
+        self._plan, self._table, self._fitted, self._receipts = plan, plan.tables[index], fitted, receipts
+        self._folder, self._meta, self._fit = plan.folder, meta, plan.folder.read_fit(fitted.fit)
+        self.checksums: dict[str, str] = {}
+
+    def entry(self, parts: Mapping[str, Summary], rejects: str | None, old: OutputTable | None) -> Table:
+        """`parts` are the summaries of pass 2, and `old` is the table to append to. Raises `GateError`."""
+        statistics = Statistics({**self._first_pass(), **parts})
+        quality = self._assess(statistics, rejects)
+        saved = self._save("", statistics, quality)
+        if not self._plan.pack:
+            return self._describe([], statistics, quality, saved)
+        run = self._run(rejects, saved)
+        earlier = {own.name: own for own in old.entry.runs} if old else {}
+        if old and earlier.keys() - {run.name}:
+            # A run cannot be taken back out of the table's merged statistics, so a replacement merges them afresh.
+            others = [own.summaries for own in earlier.values() if own.name != run.name]
+            paths = others if run.name in earlier else [old.entry.summaries]
+            statistics = reduce(Statistics.merge, map(old.output.summaries, paths), statistics)
+            quality = assess(self._table.spec, self._fit, statistics, self._table.baseline)
+            saved = self._save("all-", statistics, quality)
+        return self._describe([*(earlier | {run.name: run}).values()], statistics, quality, saved)
+
+    def _first_pass(self) -> dict[str, Summary]:
+        if self._fitted.summaries is None:
+            return {}
+        return Statistics.from_plain(from_bytes(files.read_bytes(self._folder.path(self._fitted.summaries)))).parts
+
+    def _write(self, name: str, content: bytes) -> str:
+        path = f"{self._meta}/{name}"
+        self._folder.write(path, content)
+        self.checksums[path] = files.checksum(content)
+        return path
+
+    def _save(self, prefix: str, statistics: Statistics, quality: dict[str, Any]) -> dict[str, Any]:
+        """The paths, under the keys that a run and a table have for them."""
+        return {
+            "summaries": self._write(f"{prefix}summaries.npz", to_bytes(statistics.to_plain())),
+            "quality": self._write(f"{prefix}quality.json", json.dumps(quality, indent=1).encode()),
+        }
+
+    def _assess(self, statistics: Statistics, rejects: str | None) -> dict[str, Any]:
+        table = self._table
+        quality = assess(table.spec, self._fit, statistics, table.baseline)
+        if failed := failed_gates(quality, table.max_clipped, table.max_error):
+            where = f" in the table {table.name}" if len(self._plan.tables) > 1 else ""
+            raise GateError("\n".join([f"a quality gate failed{where}, so nothing was published.", *failed]))
+        quality["warnings"] += [{"kind": kind, "features": [], "message": text} for kind, text in self._notes(rejects)]
+        return quality
+
+    def _notes(self, rejects: str | None) -> list[tuple[str, str]]:
+        table, receipts = self._table, self._receipts
+        notes = [("input", note) for note in table.notes]
+        if rejects:
+            rejected = sum(receipt.rejected for receipt in receipts)
+            notes.append(("rejected", f"{rejected:,} bad rows were skipped. They are in {self._folder.path(rejects)}."))
+        passed = sum(receipt.passed_bytes for receipt in receipts)
+        packed = sum(receipt.shard.rows for receipt in receipts) * self._fit.codec.bytes_per_row
+        if passed > packed > 0 and not self._fit.sparse:
+            text = f"The columns passed through ({listing(table.spec.passed)}) outweigh the packed features"
+            notes.append(("passed", f"{text}, {passed / packed:.1f} to 1. Leave out what you do not need with --drop."))
+        return notes
+
+    def _run(self, rejects: str | None, saved: dict[str, Any]) -> Run:
+        shards, kind = [receipt.shard.model_copy() for receipt in self._receipts], shard_format(self._table.format)
+        for index, shard in enumerate(shards if kind.published else ()):
+            shard.staged = shard.path
+            shard.path = published_name(self._table.name, self._plan.job, index, len(shards), kind.suffix)
+        return Run(
+            name=self._plan.run_name,
+            request=self._plan.request,
+            rows=sum(shard.rows for shard in shards),
+            rejected=sum(receipt.rejected for receipt in self._receipts),
+            rejects=[rejects] if rejects else [],
+            plan=self._folder.plan,
+            shards=shards,
+            **saved,
+        )
+
+    def _describe(
+        self, runs: list[Run], statistics: Statistics, quality: dict[str, Any], saved: dict[str, Any]
+    ) -> Table:
+        from .tfmd import schema_pbtxt, statistics_pb
+
+        spec, classes = self._table.spec, statistics.classes
+        columns = ShardColumns(spec, self._fit, self._table.format)
+        entry = Table(
+            fit_id=self._fit.fit_id,
+            rows=sum(run.rows for run in runs),
+            bytes_per_row=self._fit.codec.bytes_per_row,
+            format=self._table.format,
+            packed_column=columns.packed_column,
+            id=spec.id,
+            label=spec.label,
+            edges=spec.edges,
+            arrow_schema=encode_schema(columns.schema),
+            fit=self._fitted.fit,
+            schema_pbtxt=self._write("schema.pbtxt", schema_pbtxt(spec, statistics)),
+            statistics_pb=self._write("statistics.pb", statistics_pb(spec, statistics, quality)),
+            class_means=self._write("class_means.arrow", _class_file(classes)) if classes and classes.labels else None,
+            runs=runs,
+            **saved,
+        )
+        entry.companions = self._companions(entry, columns.for_gigl)
+        return entry
+
+    def _companions(self, entry: Table, for_gigl: bool) -> dict[str, str]:
+        prefix, codec, texts = table_prefix(self._table.name), self._fit.codec, {}
+        if codec.scheme in scheme_names():  # A fit may come from a user's scheme that is not installed here.
+            texts = get_scheme(codec.scheme).companions(codec, entry.edges is not None)
+        if for_gigl:
+            from .gigl_output import companions
+
+            texts |= companions(self._fit, entry, self._folder.path(prefix).rstrip("/"))
+        return {prefix + file: text for file, text in texts.items()}
+
+
+def _class_file(classes: ClassSums) -> bytes:
+    unsigned = isinstance(classes.labels[-1], int) and classes.labels[-1] >= 2**63
+    width = classes.sums.shape[1]
+    means = pa.LargeListArray.from_arrays(np.arange(len(classes.labels) + 1) * width, classes.means.reshape(-1))
+    table = pa.table(
+        {"label": pa.array(classes.labels, pa.uint64() if unsigned else None), "rows": classes.rows, "means": means}
+    )
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
