@@ -4,14 +4,18 @@ import numpy as np
 
 from .covariance import MAX_DIMENSIONS
 from .errors import ConfigError
-from .groups import groups_of, rotation_collectors
+from .groups import SAMPLE, groups_of, needed_part, rotation_collectors
 from .layout import Layout
 from .options import FitOptions
 from .planner import Planner, sized_plan
 from .rotation import Rotation
+from .sample import RowSample
 from .scheme import Coding, FitRequest, Scheme
 from .summary import Collector
 from .tabled import Features
+
+# Fewer held-out rows than this would often show a quarter of a feature's variance by chance.
+_FEWEST_WITNESSES = 64
 
 
 class Budgeted(Scheme):
@@ -54,21 +58,32 @@ class Rotating(Budgeted):
 
     def fit(self, request: FitRequest) -> Coding:
         features = Features(request)
-        planner = Planner(request, features, rotations_of(request, features), self.trellis)
+        planner = Planner(request, features, rotations_of(request, features, request.features), self.trellis)
         return sized_plan(request, features, planner.least, planner.plan).coding(request)
 
 
-def rotations_of(request: FitRequest, features: Features) -> list[Rotation]:
-    """A rotation for each group that can have one. Features with a log scale or a width of their own stay out.
+def rotations_of(request: FitRequest, features: Features, allowed: np.ndarray) -> list[Rotation]:
+    """A rotation for each group that can have one, of its `allowed` features.
 
-    A vector that is pinned whole, to one width, is rotated in that many bits a dimension.
+    Those with a log scale or a width of their own stay out, as do those that the sample fails to show. A vector that
+    is pinned whole, to one width, is rotated in that many bits a dimension.
     """
-    rotations, coded = [], np.isin(np.arange(request.layout.width), request.features)
+    rotations, free = [], np.isin(np.arange(request.layout.width), allowed) & _shown_by_sample(request, features)
     for group in groups_of(request.layout):
-        columns = [j for j in group.features.tolist() if coded[j] and not features.settings[j].log_scale]
+        columns = [j for j in group.features.tolist() if free[j] and not features.settings[j].log_scale]
         pins = {features.settings[j].bits if features.settings[j].pinned else None for j in columns}
         if not (group.is_vector and len(pins) == 1 and 0 not in pins):
             columns = [j for j in columns if not features.settings[j].pinned]
         if not group.too_wide and features.variance[columns].any():
             rotations.append(Rotation(request, features, group, np.array(columns)))
     return rotations
+
+
+def _shown_by_sample(request: FitRequest, features: Features) -> np.ndarray:
+    """Whether the held-out rows show each feature's variance. A rare flag could otherwise be erased unnoticed."""
+    rows = needed_part(request.statistics, SAMPLE, RowSample, request.options.scheme).split()[1]
+    present = ~np.isnan(rows)
+    if request.fill is not None:
+        rows = np.where(present, rows, request.fill)
+    squares = np.nansum(np.square(rows.clip(features.low, features.high) - features.mean), axis=0)
+    return (len(rows) < _FEWEST_WITNESSES) | (squares >= np.maximum(present.sum(axis=0), 1) * features.variance / 4)

@@ -114,7 +114,7 @@ def _smoothed(values: Distribution, extend: bool) -> Distribution:
 
 def _candidate_edges(values: Distribution, smooth: Distribution, count: int) -> np.ndarray:
     """Where classes may meet: between distinct values, and as densely as the cube root of the density (Panter-Dite)."""
-    # A root by halving the exponent is correctly rounded on every machine, and 5/16 is near enough to a third.
+    # Square roots, unlike cube roots, round the same on every machine, and 5/16 is near enough to a third.
     width = smooth.high - smooth.low
     density = np.sqrt(np.sqrt(smooth.count / np.where(width > 0, width, 1)))
     reach = np.r_[0, np.cumsum(width * density * np.sqrt(np.sqrt(density)))]

@@ -55,21 +55,28 @@ class Planner:
         self._columns = np.setdiff1d(request.features, [j for rotation in rotations for j in rotation.columns])
         self._pins = pins[self._columns]
         self._pinned_bits = int(self._pins.clip(0).sum())
-        self.least = sum(self._fixed.values()) + len(self._free) + -(-self._pinned_bits // 8)
+        self._taken = sum(self._fixed.values()) + len(self._free) + -(-self._pinned_bits // 8)
+        self.least = max(self._taken, 1)
         """The fewest bytes that the pinned widths, and a byte for each rotation, take."""
 
     def plan(self, size: int) -> Plan:
         """The plan for `size` bytes, which must be `least` or more."""
-        sizes = self._share(size, np.ones(len(self._free)))
+        sizes, widths = self._divide(size, np.ones(len(self._free)))
         if self._free and len(self._free) + (self._pins < 0).any() > 1:
-            # A curve is only a model. Its rivals deserve to meet it at its measured height.
-            measured = [r.weighted(r.best(sizes[r], self._trellis)) / (r.curve[sizes[r]] or 1) for r in self._free]
-            sizes = self._share(size, np.array(measured))
-        sizes |= self._fixed
-        widths, free = self._pins.copy(), self._pins < 0
-        bits = 8 * (size - sum(sizes.values())) - self._pinned_bits
-        widths[free] = choose_widths(self._features.errors(self._columns[free]), bits)
+            # A rotation's curve is only a model, so it is moved to the height that was measured there.
+            heights = [r.weighted(r.best(sizes[r], self._trellis)) / r.curve[sizes[r]] for r in self._free]
+            sizes, widths = self._divide(size, np.array(heights))
         return Plan(self._features, self._columns, widths, {r: (r.best(n, self._trellis), n) for r, n in sizes.items()})
+
+    def _divide(self, size: int, heights: np.ndarray) -> tuple[dict[Rotation, int], np.ndarray]:
+        """The bytes of each rotation, and the width of each codebook."""
+        widths, free = self._pins.copy(), self._pins < 0
+        while True:
+            sizes = self._share(size, heights) | self._fixed
+            bits = 8 * (size - sum(sizes.values())) - self._pinned_bits
+            widths[free] = choose_widths(self._features.errors(self._columns[free]), bits)
+            if not self._features.refine(self._columns, widths + 1):
+                return sizes, widths
 
     def _share(self, size: int, heights: np.ndarray) -> dict[Rotation, int]:
         """The bytes of each rotation that is not pinned."""
@@ -77,7 +84,7 @@ class Planner:
         per_bit = np.sort(hull_gains(self._features.errors(self._columns[self._pins < 0])), axis=None)[::-1]
         per_bit = np.r_[per_bit, np.zeros(8)][-self._pinned_bits % 8 :]
         gains.append(per_bit[: len(per_bit) // 8 * 8].reshape(-1, 8).sum(axis=1))
-        return dict(zip(self._free, (1 + share_out(gains, size - self.least)).tolist(), strict=False))
+        return dict(zip(self._free, (1 + share_out(gains, size - self._taken)).tolist(), strict=False))
 
 
 def sized_plan(
@@ -91,15 +98,12 @@ def sized_plan(
     if options.bytes_per_row:
         if options.bytes_per_row < reserved + least:
             raise ConfigError(
-                f"--bytes-per-row {options.bytes_per_row} is too few: raw features and the missing-value mask take "
-                f"{reserved} bytes, and the codes at least {least}. Allow {reserved + least} or more, "
-                "or use fewer raw features or pinned widths, or --fill."
+                f"--bytes-per-row {options.bytes_per_row} is too few: it must cover raw features and the "
+                f"missing-value mask ({reserved}) as well as codes (at least {least}). "
+                f"Allow {reserved + least} or more, or use fewer raw features or pinned widths, or --fill."
             )
         return plan(options.bytes_per_row - reserved)
-    bits = sum(
-        8 if settings.bits is None else settings.bits for settings in np.array(features.settings)[request.features]
-    )
-    most = max(-(-bits // 8), least)
+    most = max(-(-int(features.widths[request.features].sum()) // 8), least)
     if not options.target_error:
         return plan(most)
     allowed = options.target_error * features.total

@@ -24,7 +24,9 @@ class Product:
     def __init__(self, matrix: np.ndarray) -> None:
         self.depth, self.width = matrix.shape
         padded = np.pad(matrix.astype(np.float32), ((0, 0), (0, -self.width % _COLUMNS)))
-        self._panels = np.ascontiguousarray(padded.reshape(self.depth, -1, _COLUMNS).swapaxes(0, 1))
+        self._panels = np.ascontiguousarray(
+            padded.reshape(self.depth, padded.shape[1] // _COLUMNS, _COLUMNS).swapaxes(0, 1)
+        )
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """float32 `[rows, width or a few more]`, whose extra columns are zero, from `[rows, depth]`."""

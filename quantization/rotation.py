@@ -21,9 +21,10 @@ from .tabled import Features
 
 # New rows stray beyond the fitted extremes, so values saturate only this share of the range further out.
 _MARGIN = 0.25
-_WINDOWS = {1: 8, 2: 10, 3: 12}
+# For each effort, the trellis's window and the most centroids. Encoding time grows with 2^window and with those.
+_EFFORTS = {1: (8, 256), 2: (10, 4096), 3: (12, 4096)}
 # Numbers of centroids to try, each with the fewest rows that it takes.
-_CENTROIDS = {16: 128, 256: 1024, 4096: 2048}
+_CENTROIDS = {1: 0, 16: 128, 256: 1024, 4096: 2048}
 # Up to this many bytes a trellis has little room to work, and a gain's bits are dear.
 _SHORT_ROW = 16
 # A larger or slower design must lower the held-out error to this share.
@@ -48,13 +49,11 @@ class Rotation:
 
     def __init__(self, request: FitRequest, features: Features, group: Group, columns: np.ndarray) -> None:
         self.group, self.columns = group, columns
-        self._window = _WINDOWS[request.options.effort]
+        self._window, self._most_centroids = _EFFORTS[request.options.effort]
         statistics, scheme = request.statistics, request.options.scheme
-        sample, covariance = (
-            needed_part(statistics, SAMPLE, RowSample, scheme),
-            needed_part(statistics, group.part, Covariance, scheme),
-        )
-        self._ranges, self._importance = _ranges(features, columns)
+        sample = needed_part(statistics, SAMPLE, RowSample, scheme)
+        covariance = needed_part(statistics, group.part, Covariance, scheme)
+        self._ranges, self._importance = _ranges(features, columns), float(features.weights[columns].max())
         self._stand_in = request.stats.exact_mean[columns]
         if request.fill is not None:
             self._stand_in = np.where(np.isnan(request.fill[columns]), self._stand_in, request.fill[columns])
@@ -81,7 +80,7 @@ class Rotation:
     def curve(self) -> np.ndarray:
         """The weighted error that `pca` would have on normal data at 0, 1, 2... bytes, up to 8 bits a feature."""
         gains = np.sort(self._tried(1)[0].gains_per_bit(SCALAR_ERRORS), axis=None)
-        floor = gains.sum() * SCALAR_ERRORS[-1]
+        floor = max(gains.sum() * SCALAR_ERRORS[-1], 1e-30)
         return self._importance * (floor + np.cumsum(np.r_[0, gains])[::-8])
 
     def weighted(self, trial: Trial) -> float:
@@ -108,12 +107,13 @@ class Rotation:
 
     def _designs(self, size: int) -> list[Design]:
         rows, width = self._rows.shape
-        counts = [1, *(count for count, fewest in _CENTROIDS.items() if rows >= fewest)]
+        counts = [count for count, fewest in _CENTROIDS.items() if rows >= fewest and count <= self._most_centroids]
         if self._covariance and rows < 2 * width:  # Axes around centroids would have to come from the sample alone.
             counts = [1]
         codes = [(0, 0), (0, self._window), (4, 0), (4, self._window)] if size <= _SHORT_ROW else [(4, self._window)]
         designs = [Design(count, *code) for count in counts for code in codes]
-        return [design for design in designs if design.head_bits < 8 * size]
+        # Only a bare centroid may fill the row, with no bit left for an axis.
+        return [design for design in designs if design.head_bits + bool(design.gain_bits or design.window) <= 8 * size]
 
     def _trial(self, design: Design, size: int) -> Trial:
         if (design, size) not in self._trials:
@@ -134,10 +134,8 @@ class Rotation:
         if count not in self._trial_axes:
             fitted, held_out = self._rows[: len(self._fitted)], self._rows[-len(self._held_out) :]
             if count == 1:
-                axes, smoothing = (
-                    self._plain_axes(fitted, self._covariance and self._covariance.without(self._unseen)),
-                    0.0,
-                )
+                covariance = self._covariance and self._covariance.without(self._unseen)
+                axes, smoothing = self._plain_axes(fitted, covariance), 0.0
             else:
                 clusters = Clusters.fit(fitted, count)
                 smoothing = clusters.best_smoothing(held_out)
@@ -158,14 +156,11 @@ class Rotation:
         return Axes.of_moments(moments * np.outer(inverse, inverse), covariance.rows, origin, rows)
 
 
-def _ranges(
-    features: Features, columns: np.ndarray
-) -> tuple[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray], float]:
-    """Low, high, offset and scale, and what a squared error in units of that scale weighs."""
-    low, high, offset = features.low[columns], features.high[columns], features.mean[columns]
-    margin, importance = _MARGIN * (high - low), features.weights[columns].max()
+def _ranges(features: Features, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Low, high, offset and scale. In units of that scale, every feature's error weighs as the heaviest one's does."""
+    low, high, weights = features.low[columns], features.high[columns], features.weights[columns]
+    margin = _MARGIN * (high - low)
     # A feature of one sign keeps it.
-    low = np.maximum(low - margin, np.where(low >= 0, 0, -_LARGEST))
-    high = np.minimum(high + margin, np.where(high <= 0, 0, _LARGEST))
-    scale = np.sqrt(features.units[columns] * importance / features.weights[columns]).clip(1e-44, _LARGEST)
-    return (low.astype("f4"), high.astype("f4"), offset.astype("f4"), scale.astype("f4")), float(importance)
+    low, high = (low - margin).clip(np.where(low >= 0, 0, -_LARGEST)), (high + margin).clip(max=(high > 0) * _LARGEST)
+    scale = np.sqrt(features.units[columns] * weights.max() / weights).clip(1e-44, _LARGEST)
+    return low.astype("f4"), high.astype("f4"), features.mean[columns].astype("f4"), scale.astype("f4")

@@ -1,4 +1,4 @@
-"""Features coded one by one: what each weighs, and its codebook and error at each width. All of it is from the sketch."""
+"""What the sketch says of each feature: how much it weighs, and its codebook and error at each width."""
 
 from dataclasses import replace
 
@@ -27,7 +27,8 @@ class Features:
         self.low, self.high, self.mean, self.variance, self.has_strays = facts.T
         self.units = units(request.layout, self.variance, [settings.one_scale for settings in self.settings])
         self.weights = np.array([settings.weight for settings in self.settings])
-        self._curves: dict[int, np.ndarray] = {}
+        self.widths = np.array([8 if settings.bits is None else settings.bits for settings in self.settings])
+        self._errors, self._known = np.zeros((len(facts), WIDTHS)), np.full(len(facts), -1)
 
     @property
     def total(self) -> float:
@@ -35,20 +36,31 @@ class Features:
         return float((self.weights * self.variance / self.units).sum())
 
     def errors(self, columns: np.ndarray) -> np.ndarray:
-        """`[len(columns), WIDTHS]`: the weighted squared error at 0 to 8 bits."""
-        for feature in set(columns.tolist()) - self._curves.keys():
-            self._curves[feature] = self._curve(feature) * self.weights[feature] / self.units[feature]
-        return np.array([self._curves[feature] for feature in columns.tolist()]).reshape(-1, WIDTHS)
+        """`[len(columns), WIDTHS]`: the weighted squared error at 0 to 8 bits. Some are estimates until `refine`d."""
+        self.refine(columns, np.ones_like(columns))
+        return self._errors[columns]
 
-    def _curve(self, feature: int) -> np.ndarray:
-        values, errors = self._stats.distribution(feature), np.zeros(WIDTHS)
-        kept = values.without_outliers()
-        for bits in range(WIDTHS):
-            if is_lossless(values, bits):
-                break
-            book = Codebook.fit(values, bits, self.settings[feature].log_scale)
-            errors[bits] = rounding_error(kept, book.levels, book.edges)
-        return errors
+    def refine(self, columns: np.ndarray, widths: np.ndarray) -> bool:
+        """Work out these features' errors up to these widths. Returns whether any was only an estimate.
+
+        Wide codebooks take the longest to fit and most budgets never reach them, so until then each further bit
+        is taken to leave a quarter of the error.
+        """
+        stale = self._known[columns] < np.minimum(widths, WIDTHS - 1)
+        for feature, widest in zip(columns[stale].tolist(), widths[stale].tolist(), strict=True):
+            values, errors = self._stats.distribution(feature), self._errors[feature]
+            kept = values.without_outliers()
+            for bits in range(self._known[feature] + 1, WIDTHS):
+                if is_lossless(values, bits):
+                    errors[bits] = 0
+                elif bits <= widest:
+                    book = Codebook.fit(values, bits, self.settings[feature].log_scale)
+                    errors[bits] = rounding_error(kept, book.levels, book.edges) / self.units[feature]
+                    errors[bits] *= self.weights[feature]
+                else:
+                    errors[bits] = errors[bits - 1] / 4
+            self._known[feature] = widest
+        return bool(stale.any())
 
     def codebook(self, feature: int, bits: int) -> Codebook:
         return Codebook.fit(self._stats.distribution(feature), bits, self.settings[feature].log_scale)
@@ -60,11 +72,15 @@ class Features:
         limits = np.array([(book.low, book.high) for book in books]).T
         return Table.of_levels(columns, [book.levels for book in books], thresholds), limits
 
-    def holds_counts(self, feature: int) -> bool:
-        """Whether a feature has small non-zero values, all whole, and too many distinct ones to be sure of a code each."""
+    def has_few_values(self, feature: int) -> bool:
+        """Whether a feature varies, but among so few values that 3 bits keep it exact."""
+        return bool(self.variance[feature]) and is_lossless(self._stats.distribution(feature), 3)
+
+    def is_long_tailed_count(self, feature: int) -> bool:
+        """Whether a feature's small values are whole numbers, under a tail that could drown them."""
         values = self._stats.distribution(feature)
         small = values.centers[(np.abs(values.centers) < 16) & (np.abs(values.centers) > 1e-37)]
-        return bool(len(small) and len(values) > 2 and (small == np.rint(small)).all())
+        return bool(len(small) and (small == np.rint(small)).all()) and log_scale_would_help(values, 8, 1.0)
 
     def collapses(self, feature: int, bits: int) -> bool:
         """Whether class means would round many non-zero values as zero, which a log scale would keep apart."""
@@ -75,4 +91,4 @@ class Features:
 
     def use_log_scale(self, feature: int) -> None:
         self.settings[feature] = replace(self.settings[feature], log_scale=True)
-        self._curves.pop(feature, None)
+        self._known[feature] = -1

@@ -55,14 +55,16 @@ class Rotated(Segment):
             setattr(self, name, checked_array(name, getattr(self, name), np.float32, *shape))
         if not all(np.isfinite(getattr(self, name)).all() for name in [*shapes, "centroids"]):
             raise ValueError("a rotated segment holds finite numbers only")
-        if not (axes and width and ((self.bits >= 1) & (self.bits <= 8)).all() and self.window in (0, *range(8, 17))):
+        if not (width and ((self.bits >= 1) & (self.bits <= 8)).all() and self.window in (0, *range(8, 17))):
             raise ValueError("a rotated segment has axes of 1 to 8 bits, and a window of 0 or 8 to 16 bits")
         if not (0 < len(self.centroids) <= 2**16 and len(self.gains) in [1 << bits for bits in range(9)]):
             raise ValueError("a rotated segment has 1 to 65,536 centroids, and a power of two of gains up to 256")
-        if min(self.scale.min(), self.gains.min(), self.spread.min()) <= 0:
+        if (np.r_[self.scale, self.gains, self.spread] <= 0).any():
             raise ValueError("the scales, gains and spreads of a rotated segment must be above 0")
         if ((self.starts < 0) | (self.starts > len(self.values) - (1 << np.maximum(self.bits, self.window)))).any():
             raise ValueError("an axis's table lies outside the values")
+        if not axes and (self.window or len(self.gains) > 1 or len(self.centroids) == 1):
+            raise ValueError("a rotated segment without axes has several centroids, and neither gains nor a window")
         head = [(len(self.centroids) - 1).bit_length(), (len(self.gains) - 1).bit_length()]
         self.layout = BitLayout(np.r_[max(head[0] - 8, 0), min(head[0], 8), head[1], self.bits])
         ends = np.cumsum(np.r_[head, self.bits])
@@ -85,7 +87,7 @@ class Rotated(Segment):
             codes[:, :3] = head
             if self.window:
                 codes[:, 3:] = search(targets, self.bits, self.spread, self.starts, self.values, self.window)
-            else:
+            elif len(self.bits):
                 own = np.empty(targets.shape, np.uint8)
                 self._thresholds.apply(targets, self.bits, own)
                 codes[:, 3:] = own
@@ -96,7 +98,7 @@ class Rotated(Segment):
         if self.window:
             codes = reference_search(targets, self.bits, self.spread, self.starts, self.values, self.window)
         else:
-            codes = self._thresholds.reference(targets, self.bits)
+            codes = self._thresholds.reference(targets, self.bits) if len(self.bits) else head[:, :0]
         return self.layout.reference_pack(np.c_[head, codes])
 
     def _targets(

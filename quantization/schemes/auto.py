@@ -3,6 +3,8 @@
 Codebooks can do all that `clip` does, and `trellis` tries `pca`'s design among its own, so those two are the rivals.
 """
 
+import numpy as np
+
 from ..budgeted import Budgeted, rotations_of
 from ..groups import rotation_collectors
 from ..layout import Layout
@@ -26,43 +28,55 @@ class Auto(Budgeted):
 
     def fit(self, request: FitRequest) -> Coding:
         features = Features(request)
-        logged = _protect_counts(request, features)
-        rotations = rotations_of(request, features)
+        counts = [j for j in request.features.tolist() if features.is_long_tailed_count(j)]
+        logged = _protect_counts(request, features, counts)
+        choices = _choices(request, features, np.setdiff1d(request.features, counts))
         least = Planner(request, features).least
-        plan = sized_plan(request, features, least, lambda size: _best_plan(request, features, rotations, size))
+        plan = sized_plan(request, features, least, lambda size: _best_plan(request, features, choices, size))
         coding = plan.coding(request)
         coding.params = {"log_scale": [request.layout.feature_names[feature] for feature in logged]}
         return coding
 
 
-def _protect_counts(request: FitRequest, features: Features) -> list[int]:
+def _protect_counts(request: FitRequest, features: Features, counts: list[int]) -> list[int]:
     """Put counts on a log scale if they would collapse at the widths that `means` gives them. Returns those."""
-    counts = {j for j in request.features.tolist() if not features.settings[j].log_scale and features.holds_counts(j)}
     if not counts:
         return []
     planner = Planner(request, features)
     plan = sized_plan(request, features, planner.least, planner.plan, or_widest=True)
-    widths = zip(plan.columns.tolist(), plan.widths.tolist(), strict=True)
-    collapsing = [feature for feature, bits in widths if feature in counts and features.collapses(feature, bits)]
+    widths = dict(zip(plan.columns.tolist(), plan.widths.tolist(), strict=True))
+    collapsing = [j for j in counts if not features.settings[j].log_scale and features.collapses(j, widths[j])]
     for feature in collapsing:
         features.use_log_scale(feature)
     return collapsing
 
 
-def _best_plan(request: FitRequest, features: Features, rotations: list[Rotation], size: int) -> Plan:
-    """Starts from the better of rotating nothing and everything, then tries the other choice for each group."""
+def _choices(request: FitRequest, features: Features, allowed: np.ndarray) -> list[list[Rotation]]:
+    """For each group the rotation of all its features, then that of all but its flags and categories, if it has any."""
+    choices = {rotation.group.part: [rotation] for rotation in rotations_of(request, features, allowed)}
+    few = [j for j in allowed.tolist() if features.has_few_values(j)]
+    for rotation in rotations_of(request, features, np.setdiff1d(allowed, few)) if few else []:
+        rivals = choices.setdefault(rotation.group.part, [])
+        if not rivals or len(rotation.columns) < len(rivals[0].columns):
+            rivals.append(rotation)
+    return list(choices.values())
+
+
+def _best_plan(request: FitRequest, features: Features, choices: list[list[Rotation]], size: int) -> Plan:
+    """Starts from the better of rotating nothing and everything, then tries each group's other choices in turn."""
 
     def plan(chosen: list[Rotation]) -> list[Plan]:
-        planner = Planner(request, features, chosen, trellis=True)
+        planner = Planner(request, features, sorted(chosen, key=lambda rotation: rotation.columns[0]), trellis=True)
         return [planner.plan(size)] if planner.least <= size else []
 
     def cost(plan: Plan) -> float:
         rotated = sum(rotation.weighted(trial) for rotation, (trial, _) in plan.rotated.items())
         return plan.error + rotated * (1 / _WORTHWHILE - 1)
 
-    best = min(plan([]) + plan(rotations), key=cost)
-    for changed in rotations if len(rotations) > 1 else []:
-        best = min([best, *plan([r for r in rotations if (r in best.rotated) != (r is changed)])], key=cost)
+    best = min(plan([]) + plan([rivals[0] for rivals in choices]), key=cost)
+    for rivals in choices:
+        others = [rotation for rotation in best.rotated if rotation not in rivals]
+        best = min([best, *plan(others), *(found for rival in rivals for found in plan([*others, rival]))], key=cost)
     return best
 
 

@@ -1,7 +1,5 @@
 """`means`: a codebook of class means for each feature, of one width or of the widths that suit a budget."""
 
-import numpy as np
-
 from ..budgeted import Budgeted
 from ..planner import Plan, Planner, sized_plan
 from ..scheme import Coding, FitRequest
@@ -16,9 +14,7 @@ class Means(Budgeted):
         if request.options.bytes_per_row or request.options.target_error:
             planner = Planner(request, features)
             return sized_plan(request, features, planner.least, planner.plan).coding(request)
-        widths = [request.settings[feature].bits for feature in request.features]
-        widths = [8 if bits is None else bits for bits in widths]
-        return Plan(features, request.features, np.array(widths), {}).coding(request)
+        return Plan(features, request.features, features.widths[request.features], {}).coding(request)
 
 
 SCHEMES = [Means()]
