@@ -20,8 +20,9 @@ from ..storage.columns import is_fractional, to_matrix
 from ..storage.gigl_output import ENTRY_FILE, SCHEMA_FILE
 from ..storage.inputs import Batch, InputOptions, Roles, find_files, place_of, read_piece, survey
 from ..storage.shards import packed_matrix
+from ..storage.survey import regular_shapes
 from .gigl import GiglDequantizer
-from .tensors import column_values
+from .tensors import column_values, whole_number
 
 _RECORDS = re.compile(r"-of-[^/]*\.tfrecord(\.gz|\.deflate)?$")
 Path = str | os.PathLike[str]
@@ -46,9 +47,7 @@ class GiglDataset(IterableDataset[dict[str, Any]]):
     ) -> None:
         from ..storage.inputs.tfrecord import read_schema
 
-        if batch_size < 1:
-            raise ConfigError(f"batch_size must be at least 1, not {batch_size}")
-        self.folder, self.batch_size = files.absolute(folder), batch_size
+        self.folder, self.batch_size = files.absolute(folder), whole_number("batch_size", batch_size, 1)
         paths = [file.path for file in files.filesystem(self.folder).walk(self.folder)]
         records = [path for path in paths if _RECORDS.search(path)]
         if len(places := {path.rpartition("/")[0] for path in records}) != 1:
@@ -116,7 +115,8 @@ class GiglDataset(IterableDataset[dict[str, Any]]):
             raise min(problems, key=lambda problem: problem.row)
         codes = packed_matrix(pa.record_batch({self._key: packed.cast(pa.binary(size))}), self._key)
         x = self._decoder(torch.tensor(codes), torch.tensor(raw) if self._raw.width else None)
-        return {"x": x} | {name: column_values(pa.chunked_array([data[name]])) for name in self._passed}
+        shapes = regular_shapes(data.select(self._passed))
+        return {"x": x} | {name: column_values(data[name], shapes.get(name)) for name in self._passed}
 
 
 def _locate(name: str, given: Path | None, paths: list[str], argument: str) -> str:

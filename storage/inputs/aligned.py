@@ -68,7 +68,7 @@ class AlignedFiles:
     def _survey(self, role: str, name: str, found: list[InputFile]) -> tuple[pa.Field, list[Piece], list[int]]:
         options = _own_options(found[0].path, self._options)
         own_name = "f0" if options.no_header else name
-        side = survey(found, options, Roles(id=own_name) if role == "id" else Roles(label=own_name))
+        side = survey(found, options, Roles(id=own_name if role == "id" else None, exact=("*",)))
         if len(side.schema) > 1 and own_name not in side.schema.names:
             raise ConfigError(f"--{role}-file has the columns {listing(side.schema.names)}. Name one with --{role}.")
         column = side.schema.field(own_name if own_name in side.schema.names else 0)

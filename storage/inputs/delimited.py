@@ -113,7 +113,7 @@ class _Table:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(block),
             pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block) + 1),
-            pyarrow.csv.ParseOptions(self.delimiter, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
         return [chunk for column in table.columns for chunk in column.chunks]

@@ -19,7 +19,7 @@ from .sampled import Budget, settle, settled_columns, stop_of
 from .text import BLOCK_BYTES, TAIL_BYTES, Lines, Names, TextFormat, open_lines, shown
 from .unify import absence_notes
 
-_FIRST_LINES = 16
+_FEW_LINES, _PART_LINES = 16, 512
 
 
 def _blocks(lines: Lines, start: int, stop: float, size: int) -> Iterator[tuple[int, bytes]]:
@@ -30,6 +30,11 @@ def _blocks(lines: Lines, start: int, stop: float, size: int) -> Iterator[tuple[
 
 def _filled_lines(block: bytes) -> list[bytes]:
     return [line for line in map(bytes.strip, block.splitlines()) if line]
+
+
+def _parts(rows: list[bytes]) -> Iterator[list[bytes]]:
+    """Short runs of a block that pyarrow refused, most of which it will take."""
+    return (rows[start : start + _PART_LINES] for start in range(0, len(rows), _PART_LINES))
 
 
 def _by_arrow(block: bytes, rows: list[bytes], schema: pa.Schema) -> pa.RecordBatch | None:
@@ -90,11 +95,17 @@ class _Sample:
     def _add(self, block: bytes) -> None:
         rows = _filled_lines(block)
         self._rows += len(rows)
-        self._learn(rows[:_FIRST_LINES])
-        if len(rows) > _FIRST_LINES:
-            types = {name: own.type(name, self._roles, Patterns(), []) for name, own in self.shape.fields.items()}
-            if _by_arrow(block, rows, pa.schema(types)) is None:
-                self._learn(rows[_FIRST_LINES:])
+        if len(rows) <= _FEW_LINES:
+            self._learn(rows)
+        elif not self._fits(block, rows):
+            self._learn(rows[:_FEW_LINES])
+            for part in _parts(rows[_FEW_LINES:]):
+                if not self._fits(b"\n".join(part), part):
+                    self._learn(part)
+
+    def _fits(self, block: bytes, rows: list[bytes]) -> bool:
+        types = {name: own.type(name, self._roles, Patterns(), []) for name, own in self.shape.fields.items()}
+        return bool(types) and _by_arrow(block, rows, pa.schema(types)) is not None
 
     def _learn(self, rows: list[bytes]) -> None:
         for row in rows:
@@ -126,9 +137,13 @@ class JsonLines(TextFormat):
         schema, wanted = pa.schema(types), holders(columns, [name for name in types if name not in ignored])
         with open_lines(piece.file, options) as lines:
             for _, block in _blocks(lines, piece.start, stop_of(piece), BLOCK_BYTES):
-                if rows := _filled_lines(block):
-                    data = _by_arrow(block, rows, schema)
-                    batch = _line_by_line(rows, types, ignored, wanted) if data is None else Batch(data.select(wanted))
+                rows = _filled_lines(block)
+                if rows and (data := _by_arrow(block, rows, schema)) is not None:
+                    yield from Batch(data.select(wanted)).slices(batch_rows)
+                    continue
+                for part in _parts(rows):
+                    data = _by_arrow(b"\n".join(part), part, schema)
+                    batch = _line_by_line(part, types, ignored, wanted) if data is None else Batch(data.select(wanted))
                     yield from batch.slices(batch_rows)
 
     def row_lines(self, piece: Piece, options: InputOptions) -> Iterator[tuple[Lines, int, bytes, list[int]]]:

@@ -1,6 +1,7 @@
 """Parquet input. A piece is a range of rows."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -28,31 +29,54 @@ class Parquet(TypedFormat):
             return reader.schema_arrow, [piece for piece in pieces if piece.stop > piece.start]
 
     def read(self, piece: Piece, columns: list[str], options: InputOptions, batch_rows: int) -> Iterator[Batch]:
-        remote = files.is_remote(piece.file.path)
-        buffer = min(max(_REMOTE_BUFFER_BYTES // (len(columns) + 1), _LOCAL_BUFFER_BYTES), 2**23)
+        share = min(max(_REMOTE_BUFFER_BYTES // (len(columns) + 1), _LOCAL_BUFFER_BYTES), 2**23)
+        buffer = share if files.is_remote(piece.file.path) else _LOCAL_BUFFER_BYTES
         with piece.file.open() as opened:
-            reader = pq.ParquetFile(
+            reopen = partial(
+                pq.ParquetFile,
                 opened,
-                buffer_size=buffer if remote else _LOCAL_BUFFER_BYTES,
+                buffer_size=buffer,
                 pre_buffer=False,
                 page_checksum_verification=True,
                 arrow_extensions_enabled=False,
             )
-            names = set(reader.schema_arrow.names)
-            nested = holders([name for name in columns if name not in names], list(names))
-            chosen, end = list(dict.fromkeys([*(name for name in columns if name in names), *nested])), 0
-            for group in range(reader.num_row_groups):
-                row, end = end, end + reader.metadata.row_group(group).num_rows
-                if row >= piece.stop:
-                    break
-                if end <= piece.start:
-                    continue
-                for batch in reader.iter_batches(batch_rows, [group], chosen, use_threads=False):
-                    first, stop = max(piece.start - row, 0), min(piece.stop - row, len(batch))
-                    if first < stop:
-                        yield Batch(batch if stop - first == len(batch) else batch.slice(first, stop - first))
+            reader, row = reopen(), piece.start
+            stored = reader.schema_arrow
+            held = dict.fromkeys(holders(columns, stored.names))
+            chosen = list({name: None for name in columns if name in held} | held)
+            try:
+                for batch in _rows(reader, chosen, row, piece.stop, batch_rows):
                     row += len(batch)
-                    if row >= piece.stop:
-                        break
-                if row < min(end, piece.stop):
-                    raise pa.ArrowInvalid(f"row group {group} has fewer rows than the footer states")
+                    yield Batch(batch)
+            except pa.ArrowInvalid as error:
+                if "Expected all lists to be of size" not in str(error):
+                    raise
+                # Arrow writes a null in a column of fixed-size lists, but can read it only as a plain list.
+                reader = reopen(metadata=_without_arrow_types(reader.metadata))
+                for batch in _rows(reader, chosen, row, piece.stop, batch_rows):
+                    yield Batch(batch.cast(pa.schema(map(stored.field, batch.schema.names))))
+
+
+def _without_arrow_types(metadata: pq.FileMetaData) -> pq.FileMetaData:
+    footer = pa.BufferOutputStream()
+    metadata.write_metadata_file(footer)
+    return pq.read_metadata(pa.BufferReader(footer.getvalue().to_pybytes().replace(b"ARROW:schema", b"ARROW:unused")))
+
+
+def _rows(
+    reader: pq.ParquetFile, columns: list[str], start: int, stop: int, batch_rows: int
+) -> Iterator[pa.RecordBatch]:
+    end = 0
+    for group in range(reader.num_row_groups):
+        row, end = end, end + reader.metadata.row_group(group).num_rows
+        if end <= start:
+            continue
+        for batch in reader.iter_batches(batch_rows, [group], columns, use_threads=False):
+            first, last = max(start - row, 0), min(stop - row, len(batch))
+            if first < last:
+                yield batch if last - first == len(batch) else batch.slice(first, last - first)
+            row += len(batch)
+            if row >= stop:
+                return
+        if row != end:
+            raise pa.ArrowInvalid(f"row group {group} does not have the rows that the footer states")

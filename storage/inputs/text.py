@@ -1,6 +1,5 @@
 """What CSV and JSON Lines share: blocks of whole lines, line numbers, and names that differ only in case or padding."""
 
-import re
 import threading
 from abc import abstractmethod
 from collections import Counter
@@ -16,7 +15,6 @@ from .sampled import COUNTED_BYTES, SampledFormat, Stream, open_stream
 
 BLOCK_BYTES = 2**22
 TAIL_BYTES = 2**18
-_LINE_END = re.compile(rb"\r\n?|\n")
 _BOM = b"\xef\xbb\xbf"
 _READ_BYTES = 2**16
 _OTHER_ENCODING = "Give its encoding with --encoding, such as --encoding cp1252 or --encoding utf-16."
@@ -32,28 +30,36 @@ class Lines:
 
     def __init__(self, file: InputFile, stream: Stream, options: InputOptions) -> None:
         self._file, self._options, self.stream = file, options, stream
-        self._buffer, self._at, self.position, self.ended = b"", 0, 0, False
+        self._buffer, self._at, self.position, self._exhausted = b"", 0, 0, False
+
+    def _line_end(self, start: int) -> int:
+        """Where in the buffer the first line end from `start` on begins, or else the buffer's length."""
+        feed = self._buffer.find(b"\n", start)
+        feed = len(self._buffer) if feed < 0 else feed
+        carriage = self._buffer.find(b"\r", start, feed)
+        return feed if carriage < 0 else carriage
 
     def _take(self, size: int) -> bytes:
         while True:
-            first, last = self._at + size - 1, len(self._buffer)
-            found = _LINE_END.search(self._buffer, first)
-            if (found.start() if found else last) - first > MAX_RECORD_BYTES - size:
-                begin = max(self._buffer.rfind(mark, self._at, first) + 1 for mark in (b"\n", b"\r")) or self._at
-                if (found.start() if found else last) - begin > MAX_RECORD_BYTES:
+            first = self._at + size - 1
+            end = self._line_end(first)
+            if end - self._at > MAX_RECORD_BYTES:
+                begin = max(self._at, *(self._buffer.rfind(mark, self._at, first) + 1 for mark in (b"\n", b"\r")))
+                if end - begin > MAX_RECORD_BYTES:
                     limit = f"is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB. Check the format and line ends."
                     self.fail(self.position + begin - self._at, limit)
-            if self.ended or (found and found.end() < last):  # A last "\r" may be half of "\r\n".
-                text = self._buffer[self._at : found.end() if found else last]
+            end += 1 + self._buffer.startswith(b"\r\n", end)
+            if self._exhausted or end < len(self._buffer):  # A last "\r" may be half of "\r\n".
+                text = self._buffer[self._at : end]
                 self._at, self.position = self._at + len(text), self.position + len(text)
                 return text
-            held = last - self._at
-            more = self.stream.bytes.read(max(size - held, min(held - size, 2**24), 0) + _READ_BYTES)
-            self._buffer, self._at, self.ended = self._buffer[self._at :] + more, 0, not more
+            held = len(self._buffer) - self._at
+            more = self.stream.bytes.read(max(size - held, min(held - size, 2**24)) + _READ_BYTES)
+            self._buffer, self._at, self._exhausted = self._buffer[self._at :] + more, 0, not more
 
     @property
     def at_end(self) -> bool:
-        return self.ended and self._at == len(self._buffer)
+        return self._exhausted and self._at == len(self._buffer)
 
     def take(self, size: int = 1) -> bytes:
         """The lines that begin in the next `size` bytes, checked to be UTF-8. Empty at the end."""
@@ -77,7 +83,7 @@ class Lines:
         """Go on to the first line that begins at `start` or later."""
         if start > self.position and self.stream.plain:
             self.stream.bytes.seek(start - 1)
-            self._buffer, self._at, self.position, self.ended = b"", 0, start - 1, False
+            self._buffer, self._at, self.position, self._exhausted = b"", 0, start - 1, False
         while start > self.position and self._take(min(start - self.position, BLOCK_BYTES)):
             pass
 
