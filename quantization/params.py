@@ -22,7 +22,8 @@ def parse_params(kind: type[_Params], scheme: str, params: Mapping[str, Any]) ->
 
 def refuse_range(options: FitOptions, reason: str) -> None:
     """Refuse the options that choose a range, where something else settles it."""
-    for name, given in (("range", options.range != "mse"), ("percentiles", options.percentiles)):
+    choices = {"range": options.range != "mse", "percentiles": options.percentiles, "columns": options.columns}
+    for name, given in choices.items():
         if given:
             raise ConfigError(f"--{name} has no effect, because {reason}. Leave one of them out.")
 

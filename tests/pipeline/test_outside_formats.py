@@ -12,8 +12,7 @@ from formats_support import OUTSIDE_SCHEMES
 
 from featpack.pipeline.cli import run_command
 from featpack.quantization import fit, from_params
-from featpack.reader import FeatureStore
-from featpack.reader.gigl import GiglDequantizer
+from featpack.reader import FeatureStore, GiglDequantizer
 from featpack.storage import load_fit
 from support import ROOT, nmse, normal, same_bits, write_shards
 

@@ -156,6 +156,7 @@ def test_cast_saturates_infinities_and_rounds_float64_once():
         (lambda: from_params("uint4", 2, scale=1, zero_point=0.5), ConfigError, "whole number"),
         (lambda: from_params("float4e2m1", 2, scale=1, zero_point=1), ConfigError, "no zero_point"),
         (lambda: fit(normal(3, 2), "int4", range="minmax", params={"scale": 1}), ConfigError, "no effect"),
+        (lambda: fit([[1]], "int4", columns={0: {"range": (0, 1)}}, params={"scale": 1}), ConfigError, "no effect"),
         (lambda: fit(normal(3, 2), "int4", 8), ConfigError, "takes 4 bits"),
     ],
 )

@@ -6,7 +6,7 @@ import torch
 from formats_support import cases, floats, packed_rows
 
 from featpack.quantization import DataError, PackedShapeError
-from featpack.reader.gigl import GiglDequantizer
+from featpack.reader import GiglDequantizer
 from support import same_bits
 
 METADATA = {
