@@ -1,6 +1,6 @@
 """A GCN's test accuracy on float32 features and on packed ones, as a Markdown table.
 
-Each folder has `nodes.parquet` (id, x, label, and split: train or test) and `edges.parquet` (src, dst; both directions).
+Each folder has `nodes.parquet` (id, x, label, split: train or test) and `edges.parquet` (src, dst; both directions).
 """
 
 import argparse

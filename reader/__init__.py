@@ -14,6 +14,7 @@ from .collate import EgoCollator, SubgraphCollator
 from .dataset import PackedDataset
 from .dequantizer import Dequantizer
 from .gigl import GiglDequantizer
+from .gigl_folder import GiglDataset
 from .graph import PackedGraph
 from .store import FeatureStore
 
@@ -26,6 +27,7 @@ __all__ = [
     "Feature",
     "FeatureSet",
     "FeatureStore",
+    "GiglDataset",
     "GiglDequantizer",
     "PackedDataset",
     "PackedFeature",

@@ -125,7 +125,8 @@ class PackedDataset(torch.utils.data.IterableDataset):
         """How many batches fit in `budget` bytes while they are fetched. Columns are held twice as they are ordered."""
         entry = self._table.entry
         stored = sum(shard.bytes for shard in entry.shards) // max(self.num_rows, 1) - entry.bytes_per_row
-        row_bytes = entry.bytes_per_row + 2 * max(stored, 8 * len(self._stored)) + _INDEX_BYTES
+        packed = entry.bytes_per_row if self._store is None else 0
+        row_bytes = packed + 2 * max(stored, 8 * len(self._stored)) + _INDEX_BYTES
         return max(budget // (row_bytes * self.batch_size), 1)
 
     def _window(self) -> int | None:

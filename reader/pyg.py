@@ -38,10 +38,10 @@ class _Table:
         self.store, self._packed = store, packed
         self.features, self.number, self._label = ("edge_attr", "e_id", "edge_y") if is_edge else ("x", "n_id", "y")
         self._own = [self.number, *[self.features] * bool(store.codec.width)]
-        self.chosen = [name for name in columns if name in store.columns]
+        chosen = [name for name in columns if name in store.columns]
         if store.label and isinstance(store.column(store.label, []), torch.Tensor):
             self._own.append(self._label)
-        self.listed = list(dict.fromkeys([*self._own, *store.sparse_names, *self.chosen]))
+        self.listed = list(dict.fromkeys([*self._own, *store.sparse_names, *chosen]))
         self.known = [*self._own, *store.sparse_names, *store.columns]
 
     def get(self, name: str, rows: Any) -> Any:
@@ -70,6 +70,8 @@ class _Tables:
         """The node and the edge table of a homogeneous graph."""
         _is_hetero(self.graph, False)
         (nodes,), (edges,) = self.nodes.values(), self.edges.values()
+        for name in set(nodes.listed) & set(edges.listed):
+            raise ConfigError(f"the nodes and the edges both have {name!r}, which one Data cannot. Use hetero=True.")
         return nodes, edges
 
 
@@ -205,7 +207,8 @@ class FillFeatures:
 
     def _fill_edges(self, name: str, edges: Any, sources: Any, destinations: Any) -> None:
         table = self._tables.edges[name]
-        if _lacking(table, edges) and "e_id" in edges and all("n_id" in end for end in (sources, destinations)):
+        checkable = "e_id" in edges and "edge_index" in edges and "n_id" in sources and "n_id" in destinations
+        if checkable and _lacking(table, edges):
             ends = torch.stack([sources.n_id[edges.edge_index[0]], destinations.n_id[edges.edge_index[1]]]).cpu()
             check_range("e_id", edges.e_id, len(table.store))
             stored = self.graph.edge_index(name)[:, edges.e_id.cpu()]

@@ -179,13 +179,15 @@ class FeatureStore:
         """A sparse feature's decoded entries as CSR, on the store's device."""
         return SparseFeature.from_rows(self._rows.sparse(name, on_host(rows))).to(self.device, self.dtype)
 
-    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> Self:
+    def to(self, device: Any = None, dtype: torch.dtype | None = None, non_blocking: bool = False) -> Self:
         """A store with all packed rows in the memory of `device`, or one that returns `dtype`. This one stays."""
         device, dtype = device_and_dtype(device, dtype)
         moved, matrix = copy.copy(self), self._matrix
         moved.dtype = dtype or self.dtype
-        if device is not None:
-            matrix = self._copy_into(self._empty(device=device)) if matrix is None else matrix.to(device)
+        if matrix is not None:
+            matrix = matrix.to(device=device, non_blocking=non_blocking)
+        elif device is not None:
+            matrix = self._copy_into(self._empty(device=device))
         return moved._hold(matrix)
 
     def pin_memory_(self) -> Self:

@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
-# Waking a thread takes about as long as decoding a quarter of this many values.
-_LEAST_VALUES = 2**19
+# With fewer values for each, waking the threads would cost much of what they save.
+_LEAST_VALUES = 2**18
 
 
 @cache

@@ -12,6 +12,7 @@ from .cache import cached_file
 from .columns import is_vector, item_type, plain_array
 from .fit import Fit
 from .output import OutputTable
+from .rowstore import RowStore
 
 Shapes = dict[str, list[int]]
 """For each regular column the shape of one row's value: `[]`, or `[length]` for a list."""
@@ -57,17 +58,20 @@ def common_shapes(parts: Iterable[Shapes]) -> Shapes:
 
 
 def table_shapes(table: OutputTable, columns: list[str]) -> Shapes:
-    """The regular ones among `columns`. Where the type does not settle it, they are read once and the answer cached."""
+    """The regular ones among `columns`. Where the type does not settle it, the shards do."""
     kinds = {field.name: field.type for field in table.entry.shard_schema if field.name in columns}
     floats = {name for name, kind in kinds.items() if pa.types.is_floating(kind)}
     unsure = [name for name, kind in kinds.items() if _has_numbers(kind) and name not in floats]
 
-    def scan(path: Path) -> None:
-        path.write_text(json.dumps(common_shapes(map(regular_shapes, filter(len, table.all_batches(unsure))))))
-
     shapes: Shapes = {name: [] for name in floats}
     if not unsure:
         return shapes
+    if table.entry.format == "arrow" and not files.is_remote(table.output.folder):
+        return shapes | common_shapes(map(regular_shapes, RowStore(table.output, table.name).batches(unsure)))
+
+    def scan(path: Path) -> None:
+        path.write_text(json.dumps(common_shapes(map(regular_shapes, filter(len, table.all_batches(unsure))))))
+
     key = files.checksum(json.dumps([unsure, [shard.checksum for shard in table.entry.shards]]).encode())
     path = cached_file(table.output.folder, f"{key}.shapes", scan, lambda path: path.read_bytes().endswith(b"}"))
     return shapes | json.loads(path.read_text())

@@ -105,3 +105,24 @@ def pack_heterogeneous(folder):
         "suits": edge_table(ITEM_IDS, USER_IDS, SUITS, None, src_table="item", dst_table="user"),
     }
     return pack_tables(folder, tables)
+
+
+BUYS_TYPE = "user", "buys", "item"
+
+
+def check_homogeneous(batch):
+    """Each value says which node or edge it belongs to, so this does not trust `n_id` or `e_id`."""
+    nodes, edges = batch.x[:, 0].long() - NODE, batch.edge_attr[:, 0].long() - EDGE
+    assert torch.equal(nodes, batch.n_id) and torch.equal(batch.y, nodes % 3)
+    assert np.array_equal(nodes[batch.edge_index], FOLLOWS[:, edges.numpy()])
+    return len(edges)
+
+
+def check_heterogeneous(batch):
+    nodes = {name: batch[name].x[:, 0].long() - base for name, base in {"user": NODE, "item": ITEM}.items()}
+    for name, ends, base in ("follows", FOLLOWS, EDGE), ("buys", BUYS, BUY), ("suits", SUITS, None):
+        (kind,) = (kind for kind in batch.edge_types if kind[1] == name)
+        edges = batch[kind].e_id if base is None else batch[kind].edge_attr[:, 0].long() - base
+        found = [nodes[table][end] for table, end in zip(kind[::2], batch[kind].edge_index, strict=True)]
+        assert np.array_equal(torch.stack(found), ends[:, edges.numpy()])
+    return batch[BUYS_TYPE].num_edges

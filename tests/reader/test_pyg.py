@@ -3,34 +3,22 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data
-from torch_geometric.loader import LinkNeighborLoader, NeighborLoader, NodeLoader, RandomNodeLoader
+from torch_geometric.loader import NodeLoader, RandomNodeLoader
 from torch_geometric.sampler import BaseSampler, SamplerOutput
 from torch_geometric.transforms import ToUndirected
-from training_support import BUY, BUYS, EDGE, FOLLOWS, ITEM, NODE, SUITS
+from training_support import (
+    BUY,
+    BUYS_TYPE,
+    EDGE,
+    FOLLOWS,
+    NODE,
+    check_heterogeneous,
+    check_homogeneous,
+)
 
 from featpack.quantization import ConfigError, DataError
 from featpack.reader import PackedGraph
 from featpack.reader.pyg import FillFeatures, stores, structure
-
-BUYS_TYPE = "user", "buys", "item"
-
-
-def check_homogeneous(batch):
-    """Each value says which node or edge it belongs to, so this does not trust `n_id` or `e_id`."""
-    nodes, edges = batch.x[:, 0].long() - NODE, batch.edge_attr[:, 0].long() - EDGE
-    assert torch.equal(nodes, batch.n_id) and torch.equal(batch.y, nodes % 3)
-    assert np.array_equal(nodes[batch.edge_index], FOLLOWS[:, edges.numpy()])
-    return len(edges)
-
-
-def check_heterogeneous(batch):
-    nodes = {name: batch[name].x[:, 0].long() - base for name, base in {"user": NODE, "item": ITEM}.items()}
-    for name, ends, base in ("follows", FOLLOWS, EDGE), ("buys", BUYS, BUY), ("suits", SUITS, None):
-        (kind,) = (kind for kind in batch.edge_types if kind[1] == name)
-        edges = batch[kind].e_id if base is None else batch[kind].edge_attr[:, 0].long() - base
-        found = [nodes[table][end] for table, end in zip(kind[::2], batch[kind].edge_index, strict=True)]
-        assert np.array_equal(torch.stack(found), ends[:, edges.numpy()])
-    return batch[BUYS_TYPE].num_edges
 
 
 def test_the_feature_store_serves_nodes_by_row_and_edges_by_edge_id(homogeneous, heterogeneous):
@@ -55,6 +43,8 @@ def test_the_feature_store_serves_nodes_by_row_and_edges_by_edge_id(homogeneous,
         stores(heterogeneous, hetero=False)
     with pytest.raises(ConfigError, match="Did you mean 'train'"):
         stores(homogeneous, columns=["trian"])
+    with pytest.raises(KeyError, match="in the group None"):
+        features[None, "x", index]
 
 
 class InEdges(BaseSampler):
@@ -104,39 +94,3 @@ def test_edge_ids_that_are_out_of_step_are_refused(homogeneous):
     del data.e_id
     with pytest.raises(DataError, match="neither edge_attr"):
         fill(data)
-
-
-@pytest.mark.pyg_lib
-@pytest.mark.parametrize("source", [stores, structure])
-@pytest.mark.parametrize("start", [None, "fork", "spawn"])
-def test_neighbor_loader(homogeneous, source, start):
-    graph = PackedGraph(homogeneous)
-    workers = {"num_workers": 2, "multiprocessing_context": start} if start else {}
-    options = {"input_nodes": torch.arange(40), "batch_size": 8, "transform": FillFeatures(graph)}
-    assert sum(map(check_homogeneous, NeighborLoader(source(graph), [-1, 2], **options, **workers))) > 160
-
-
-@pytest.mark.pyg_lib
-@pytest.mark.parametrize("source", [stores, structure])
-def test_heterogeneous_neighbor_loader(heterogeneous, source):
-    graph = PackedGraph(heterogeneous)
-    options = {"input_nodes": "item", "batch_size": 4, "transform": FillFeatures(graph), "num_workers": 1}
-    assert sum(map(check_heterogeneous, NeighborLoader(source(graph), [-1, 2], **options))) >= 90
-
-
-@pytest.mark.pyg_lib
-def test_neighbor_loader_keeps_features_packed_until_the_last_step(homogeneous):
-    graph = PackedGraph(homogeneous)
-    options = {"input_nodes": torch.arange(8), "batch_size": 8, "transform": FillFeatures(graph, packed=True)}
-    (batch,) = NeighborLoader(stores(graph, packed=True), [3, 3], disjoint=True, **options)
-    assert batch.x.dtype == batch.edge_attr.dtype == torch.uint8 and check_homogeneous(FillFeatures(graph)(batch))
-
-
-@pytest.mark.pyg_lib
-def test_link_neighbor_loader(homogeneous, heterogeneous):
-    graph = PackedGraph(heterogeneous)
-    options = {"batch_size": 30, "neg_sampling": "binary", "transform": FillFeatures(graph)}
-    assert all(map(check_heterogeneous, LinkNeighborLoader(stores(graph), [2], edge_label_index=BUYS_TYPE, **options)))
-    graph = PackedGraph(homogeneous)
-    options |= {"edge_label_index": (None, graph.edge_index()), "transform": FillFeatures(graph)}
-    assert all(map(check_homogeneous, LinkNeighborLoader(stores(graph), [2], **options)))

@@ -1,0 +1,38 @@
+"""Training from an object store's emulator on loopback."""
+
+import numpy as np
+import pytest
+import torch
+from store_support import gcs_server, make_bucket, pointing_at, s3_server, upload
+from torch.utils.data import DataLoader
+from training_support import ids_of
+
+from featpack.pipeline.cli import run_command
+from featpack.reader import FeatureStore, PackedDataset
+from featpack.storage.files import read_bytes
+
+pytestmark = pytest.mark.runners
+
+
+@pytest.fixture(scope="module", params=["gs", "s3"])
+def bucket(request):
+    with {"gs": gcs_server, "s3": s3_server}[request.param]() as port, pointing_at(port):
+        yield make_bucket(request.param, "training")
+
+
+@pytest.mark.parametrize("shards", ["arrow", "parquet", "tfrecord"])
+def test_forked_workers_stream_with_no_local_copy(bucket, numbered_outputs, shards, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEATPACK_CACHE", str(tmp_path))
+    local = numbered_outputs[shards]
+    remote = upload(local, f"{bucket}/{shards}")
+    loader = DataLoader(PackedDataset(remote, 100), batch_size=None, num_workers=2)
+    assert ids_of(loader) == ids_of(PackedDataset(local, 100, stream=True))
+    assert torch.equal(FeatureStore(remote).share_memory_()[:], FeatureStore(local)[:])
+    assert not list(tmp_path.rglob("*.shard"))
+
+
+def test_export_reads_and_writes_there(bucket, numbered_outputs, tmp_path):
+    remote = upload(numbered_outputs["arrow"], f"{bucket}/source")
+    assert run_command(["export", remote, "--output", f"{bucket}/rows.npy"]) == 0
+    (tmp_path / "rows.npy").write_bytes(read_bytes(f"{bucket}/rows.npy"))
+    assert np.array_equal(np.load(tmp_path / "rows.npy"), FeatureStore(numbered_outputs["arrow"]).packed(slice(None)))
