@@ -20,6 +20,7 @@ _REFUSED = {
     "bundlebaseddirect": "it is slow, and cannot be cancelled",
     "interactive": "it is for notebooks that inspect a pipeline's elements",
 }
+_LOOPBACK = ("localhost", "127.0.0.1", "::1", "embed")
 # With these Beam builds the job, but does not start it.
 _NOT_STARTED = ("dry_run", "template_location", "output_executable_path")
 # A cluster places units by hash, so it takes several for each worker to keep all busy.
@@ -139,7 +140,7 @@ def _portable(config: Config, name: str, kind: str, options: dict[str, Any]) -> 
         raise ConfigError(f"--no-wait needs a cluster that runs on its own: {part} with this process.")
     if config.no_wait and kind == "spark" and not endpoint and not options.get("spark_submit_uber_jar"):
         raise ConfigError("--no-wait on Spark needs --job_endpoint or --spark_submit_uber_jar.")
-    hosts = [address for address in (endpoint, master) if address and not _is_loopback(address)]
+    hosts = [address for address in (endpoint, master) if address and host_and_port(address)[0] not in _LOOPBACK]
     if environment == "DOCKER":
         extras = _check_paths(config, "workers in Docker containers")
     else:
@@ -151,6 +152,8 @@ def _portable(config: Config, name: str, kind: str, options: dict[str, Any]) -> 
     workers = config.workers or max(options.get("parallelism", 0), 0) or _cores()
     if config.workers and kind in ("flink", "portable"):
         options.setdefault("parallelism", config.workers)
+    if kind != "prism":  # Flink would otherwise start new workers for each step of the graph.
+        options.setdefault("environment_cache_millis", 10_000)
     flink_master = _with_scheme(master) if master and options.get("flink_master") else None
     return Target(runner, options, workers * _UNITS_PER_WORKER, environment == "LOOPBACK", flink_master, extras)
 
@@ -159,13 +162,12 @@ def _with_scheme(address: str) -> str:
     return address.rstrip("/") if "://" in address else f"http://{address}"
 
 
-def _is_loopback(address: str) -> bool:
-    return urlsplit(_with_scheme(address)).hostname in ("localhost", "127.0.0.1", "::1")
-
-
 def host_and_port(address: str) -> tuple[str, int]:
-    url = urlsplit(_with_scheme(address))
-    return url.hostname or "localhost", url.port or (443 if url.scheme == "https" else 80)
+    try:
+        url = urlsplit(_with_scheme(address))
+        return url.hostname or "localhost", url.port or (443 if url.scheme == "https" else 80)
+    except ValueError:
+        raise ConfigError(f"{address} is not an address of the form HOST:PORT.") from None
 
 
 def _check_programs(kind: str, options: dict[str, Any]) -> None:

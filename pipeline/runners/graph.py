@@ -24,6 +24,7 @@ def start(transform: PackFiles, runner: Any, options: dict[str, Any]) -> Any:
 
 def last_error(text: str) -> str:
     """A worker's own error. Runners wrap it in Python's and Java's tracebacks."""
+    text = text.replace("\\n", "\n").replace("\\t", "\t")  # Flink quotes them in JSON.
     lines = [line for line in text.splitlines() if line.strip() and not line[0].isspace()]
     own = [line for line in lines if " [while running " in line]
     causes = [line.removeprefix("Caused by: ") for line in lines if line.startswith("Caused by: ")]

@@ -1,0 +1,14 @@
+# A Flink session cluster, with a pool of Beam workers beside each task manager (deploy/Dockerfile, --worker_pool).
+#   featpack run job.yaml configs/runners/flink.yaml --flink_master=HOST:8081 --workers 16
+runner: FlinkRunner
+workers: 4  # Flink's parallelism: at most the cluster's free slots
+# shared_paths: true  # if input and output are on a disk that every worker mounts
+beam:
+  flink_master: localhost:8081
+  # Uploads the job and the staged package as one jar, so this machine needs no Java and may go away.
+  flink_submit_uber_jar: true
+  environment_type: EXTERNAL
+  environment_config: localhost:50000  # the pool, as a task manager sees it
+  # Without these, a lost task manager fails the job.
+  number_of_execution_retries: 10
+  execution_retry_delay: 2000  # milliseconds

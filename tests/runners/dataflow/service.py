@@ -1,0 +1,172 @@
+"""A stand-in for the Dataflow service on loopback, beside a Cloud Storage emulator.
+
+It accepts what Beam's real client sends, installs the staged package apart from the checkout, and runs the staged
+graph there in one process. It shows nothing of Dataflow's own scheduling, containers or permissions.
+"""
+
+import contextlib
+import hashlib
+import json
+import subprocess
+import threading
+import traceback
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+import requests
+from google.cloud.dataflow import Job, JobState
+from runners.dataflow import image
+from runners.flink.cluster import free_ports, kill_group, wait_for
+
+from support import ROOT
+
+BUCKET = "featpack-tests"
+
+
+@dataclass
+class StagedJob:
+    request: Job
+    state: JobState = JobState.JOB_STATE_RUNNING
+    staged: dict[str, bytes] = field(default_factory=dict)
+    report: dict = field(default_factory=dict)
+    error: str = ""
+
+
+class DataflowStandIn(contextlib.ExitStack):
+    """A context manager. With `running` off, it accepts jobs and leaves them be."""
+
+    def __init__(self, folder, environment):
+        super().__init__()
+        self._folder, self._installing = folder, threading.Lock()
+        self._storage = f"http://localhost:{free_ports(1)[0]}"
+        self.environment = {"STORAGE_EMULATOR_HOST": self._storage}
+        self._worker_environment = {**environment, **self.environment}
+        self.jobs, self.running = {}, True
+
+    def __enter__(self):
+        try:
+            self._start_storage()
+            server = self.enter_context(ThreadingHTTPServer(("localhost", 0), _Handler))
+            server.service = self
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            self.callback(server.shutdown)
+        except BaseException:
+            self.close()
+            raise
+        self.flags = [
+            "--runner=DataflowRunner",
+            f"--dataflow_endpoint=http://localhost:{server.server_port}",
+            "--no_auth",
+            "--project=test-project",
+            "--region=us-central1",
+            f"--temp_location=gs://{BUCKET}/temp",
+        ]
+        return self
+
+    def _start_storage(self):
+        address = urlsplit(self._storage)
+        flags = ["-scheme=http", "-host=localhost", f"-port={address.port}", "-backend=memory", "-log-level=error"]
+        flags += [f"-external-url={self._storage}", f"-public-host={address.netloc}"]
+        self.callback(
+            kill_group, subprocess.Popen([ROOT / "build/gcs/fake-gcs-server", *flags], start_new_session=True)
+        )
+
+        def has_bucket():
+            with contextlib.suppress(requests.ConnectionError):
+                return requests.post(f"{self._storage}/storage/v1/b", json={"name": BUCKET}, timeout=60).ok
+
+        wait_for(has_bucket, "the storage emulator")
+
+    def upload(self, url, content):
+        query = {"uploadType": "media", "name": url.removeprefix(f"gs://{BUCKET}/")}
+        address = f"{self._storage}/upload/storage/v1/b/{BUCKET}/o"
+        requests.post(address, params=query, data=content, timeout=60).raise_for_status()
+
+    def keys(self, prefix):
+        found = requests.get(f"{self._storage}/storage/v1/b/{BUCKET}/o", params={"prefix": prefix}, timeout=60)
+        return [item["name"] for item in found.json()["items"]]
+
+    def download(self, url):
+        name = quote(url.removeprefix(f"gs://{BUCKET}/"), safe="")
+        response = requests.get(f"{self._storage}/download/storage/v1/b/{BUCKET}/o/{name}?alt=media", timeout=60)
+        response.raise_for_status()
+        return response.content
+
+    def create(self, body):
+        name, job = f"job-{len(self.jobs)}", StagedJob(Job.from_json(body))
+        environment = job.request.environment
+        for package in environment.worker_pools[0].packages:
+            job.staged[package.name] = self.download(package.location.replace("storage.googleapis.com/", "gs://"))
+        job.staged["pipeline.pb"] = self.download(environment.sdk_pipeline_options["options"]["pipelineUrl"])
+        self.jobs[name] = job
+        if self.running:
+            threading.Thread(target=self._run, args=[job, self._folder / name], daemon=True).start()
+        return name
+
+    def _run(self, job, folder):
+        try:
+            folder.mkdir()
+            for name, content in job.staged.items():
+                (folder / name).write_bytes(content)
+            (wheel,) = job.staged["extra_packages.txt"].decode().split()
+            command = [self._python(folder / wheel), "-P", Path(__file__).with_name("worker.py"), "pipeline.pb"]
+            options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+            worker = subprocess.Popen(command, cwd=folder, env=self._worker_environment, **options)
+            self.callback(kill_group, worker)
+            printed, job.error = worker.communicate()
+            if not worker.returncode:
+                job.report = json.loads(printed)
+        except Exception:
+            job.error = traceback.format_exc()
+        if job.state == JobState.JOB_STATE_RUNNING:
+            job.state = JobState.JOB_STATE_DONE if job.report else JobState.JOB_STATE_FAILED
+
+    def _python(self, wheel):
+        """Jobs with the same wheel share an environment, and so its compiled kernels."""
+        folder = self._folder / f"environment-{hashlib.sha256(wheel.read_bytes()).hexdigest()[:8]}"
+        with self._installing:
+            return folder / "bin/python" if folder.exists() else image.install(wheel, folder)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    """The paths are /v1b3/projects/PROJECT/locations/REGION/jobs[/ID[/messages]]."""
+
+    def do_POST(self):
+        self._send_job(self.server.service.create(self._body()))
+
+    def do_PUT(self):
+        """A cancelled job's worker goes on, as on an engine that is slow to stop it."""
+        (name,) = self._names()
+        self.server.service.jobs[name].state = Job.from_json(self._body()).requested_state
+        self._send_job(name)
+
+    def do_GET(self):
+        name, *below = self._names()
+        job = self.server.service.jobs[name]
+        if not below:
+            self._send_job(name)
+        elif job.state == JobState.JOB_STATE_FAILED:
+            message = {"messageText": job.error, "messageImportance": "JOB_MESSAGE_ERROR"}
+            self._send(json.dumps({"jobMessages": [{**message, "time": "2000-01-01T00:00:00Z"}]}))
+        else:
+            self._send("{}")
+
+    def _names(self):
+        return urlsplit(self.path).path.partition("/jobs/")[2].split("/")
+
+    def _body(self):
+        return self.rfile.read(int(self.headers["Content-Length"]))
+
+    def _send_job(self, name):
+        self._send(Job.to_json(Job(id=name, current_state=self.server.service.jobs[name].state)))
+
+    def _send(self, text):
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(text.encode())))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass

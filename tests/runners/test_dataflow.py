@@ -1,0 +1,105 @@
+"""Beam's real DataflowRunner, against the stand-in of dataflow/service.py."""
+
+import json
+import signal
+
+import pytest
+from google.cloud.dataflow import JobState
+from runners.dataflow.service import BUCKET
+from runners.flink.cluster import wait_for
+from runners.harness import ROWS, UNITS, Engine, assert_same_output, job_words, receipts
+
+from featpack.storage import Output, files
+from support import ROOT
+
+pytestmark = pytest.mark.runners
+PROFILE = ROOT / "configs/runners/dataflow.yaml"
+
+
+@pytest.fixture
+def engine(dataflow):
+    return Engine([PROFILE, *dataflow.flags], dataflow.environment)
+
+
+@pytest.fixture
+def idle(dataflow, monkeypatch):
+    monkeypatch.setattr(dataflow, "running", False)
+
+
+def test_staged_package_gives_the_local_rows(dataflow, engine, start, source, reference, tmp_path):
+    bucket = f"gs://{BUCKET}"
+    for path in source.iterdir():
+        dataflow.upload(f"{bucket}/input/{path.name}", path.read_bytes())
+    command = start(engine, *job_words(f"{bucket}/input", f"{bucket}/output"), "--s3_secret_access_key=hush-hush")
+    command.finish()
+    name, job = [*dataflow.jobs.items()][-1]
+    assert f"Submitted job {name}" in command.log
+    assert "Pass 2: packing 100%" in command.log
+    for key in dataflow.keys("output/"):
+        content = dataflow.download(f"{bucket}/{key}")
+        assert b"hush-hush" not in content
+        files.write_bytes(str(tmp_path / key), content)
+    assert_same_output(tmp_path / "output", reference)
+    assert "/environment-" in job.report["package"]
+    assert not job.report["has_torch"]
+    assert not any("main_session" in staged for staged in job.staged)
+    counters, shards = job.report["counters"], Output(str(tmp_path / "output")).table().entry.shards
+    assert counters["rows_read"] == counters["rows_written"] == ROWS
+    assert counters["bytes_written"] == sum(shard.bytes for shard in shards)
+
+
+def test_bad_row_gives_the_local_message(engine, start, bad_source, output, refusal):
+    assert start(engine, *job_words(bad_source, output), "--shared-paths").finish(3)["message"] == refusal
+
+
+def test_signal_cancels_the_job_and_bars_its_commit(dataflow, engine, start, source, output, gate):
+    command = start(engine, *job_words(source, output), "--shared-paths")
+    gate.wait(command)
+    command.process.send_signal(signal.SIGTERM)
+    command.finish(143, 120)
+    job = [*dataflow.jobs.values()][-1]
+    assert job.state == JobState.JOB_STATE_CANCELLED
+    gate.open()
+    wait_for(lambda: job.report or job.error, "the worker to end")
+    assert job.report, job.error
+    assert len(receipts(output)) == 2 < UNITS
+    assert not (output / "manifest.json").exists()
+    assert not list(output.glob("jobs/*/result.json"))
+
+
+def test_failed_job_names_its_cause(dataflow, engine, start, source, output, idle):
+    known = len(dataflow.jobs)
+    command = start(engine, *job_words(source, output), "--shared-paths")
+    wait_for(lambda: "Submitted job" in command.log or command.process.poll() is not None, "the submission")
+    job = dataflow.jobs[f"job-{known}"]
+    job.error = "Traceback (most recent call last):\n  File \"x.py\"\nMemoryError: no room [while running 'Scan']\n"
+    job.state = JobState.JOB_STATE_FAILED
+    assert "the job failed on DataflowRunner" in command.finish(1)["message"]
+    assert "Traceback" not in command.log
+
+
+def test_no_wait_prints_the_id(dataflow, engine, start, source, output, idle):
+    printed = start(engine, *job_words(source, output), "--shared-paths", "--no-wait", "--no-staging").finish()
+    job = dataflow.jobs[printed["job_id"]]
+    assert (printed["state"], job.state) == ("submitted", JobState.JOB_STATE_RUNNING)
+    assert printed["result"] == f"{next(output.glob('jobs/*'))}/result.json"
+    assert not any(name.endswith(".whl") for name in job.staged)
+
+
+def test_flex_template_launcher_writes_a_template(dataflow, start, source, output):
+    """With the arguments that Dataflow's launcher passes."""
+    launcher, known, template = ROOT / "deploy/launcher.py", len(dataflow.jobs), f"gs://{BUCKET}/launch/job_object"
+    given = {"input": source, "output": output, "id": "id", "bits": 2, "options": "--shared-paths --keep 'label'"}
+    listed = json.loads((ROOT / "deploy/metadata.json").read_text())["parameters"]
+    assert given.keys() <= {parameter["name"] for parameter in listed}
+    words = [f"--{name}={value}" for name, value in given.items()]
+    words += [
+        f"--template_location={template}",
+        "--job_name=nightly",
+        "--labels=goog-dataflow-provided-template-type=flex",
+    ]
+    printed = start(Engine(dataflow.flags, dataflow.environment), *words, program=[launcher]).finish()
+    assert printed["state"] == "built"
+    assert json.loads(dataflow.download(template))["name"] == "nightly"
+    assert len(dataflow.jobs) == known
+    assert json.loads(next(output.glob("jobs/*/plan.json")).read_text())["config"]["bits"] == 2
