@@ -24,8 +24,10 @@ Setting = dict[str, Any]
 SIZES = ("bits", "bytes_per_row", "target_error")
 WIDTHS = {"clip": (1, 2, 4, 8), "means": (1, 2, 3, 4, 6, 8), "pca": (1, 2, 4, 8), "trellis": (1, 2, 4)}
 ROTATING = ("pca", "trellis")
-# A rotation's fit grows with the cube of its features. Wider ones are tried only when asked for.
-QUICK_ROTATION = 1024
+# Beyond this many features, the slow settings are tried only when asked for: rotations, whose fit grows with the cube
+# of their features, and most widths of means, which at 8 bits fits five times slower than clip.
+_WIDE = 1024
+_WIDTHS_WHEN_WIDE = {"means": (2, 4)}
 # Without a wish from the user, the choice is the smallest setting within this error.
 GOOD_ERROR = 0.01
 _INDEX_BYTES = 4
@@ -139,10 +141,11 @@ class Forecaster:
             return outlook
         self.statistics.features  # noqa: B018  Joined once, before the threads need it.
         wished, enough = _wished(wish), 8
+        widths = {**WIDTHS, **(_WIDTHS_WHEN_WIDE if self.fit.layout.width > _WIDE else {})}
         with ThreadPoolExecutor(workers) as pool:
             for scheme in self._schemes(wish, outlook.notes):
                 # Once a width loses nothing, no wider setting can be worth its bytes.
-                usual = [{"scheme": scheme, "bits": bits} for bits in WIDTHS[scheme] if bits <= enough]
+                usual = [{"scheme": scheme, "bits": bits} for bits in widths[scheme] if bits <= enough]
                 settings = usual + [setting for setting in wished if setting["scheme"] == scheme]
                 wished = [setting for setting in wished if setting["scheme"] != scheme]
                 self._try(settings, outlook, pool)
@@ -163,7 +166,7 @@ class Forecaster:
         if SAMPLE not in self.statistics.parts:
             notes.append("pca and trellis need a row sample, which these statistics lack. Plan from --input for them.")
             return ["clip", "means"]
-        if (widest := widest_rotation(self.fit)) > QUICK_ROTATION:
+        if (widest := widest_rotation(self.fit)) > _WIDE:
             if not asked:
                 notes.append(f"Rotating {widest:,} features is slow to fit. To try it, add --scheme pca or trellis.")
             return ["clip", "means", *asked]

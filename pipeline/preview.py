@@ -16,6 +16,7 @@ from .config import Config, TableConfig
 from .driver import run_fit
 from .earlier import given_fit
 from .forecast import Forecaster, options_for, setting_of
+from .runner_options import RunnerOptions
 
 _FIT_KEYS = frozenset(FitOptions.model_fields)
 _Options = dict[str, Any]
@@ -69,10 +70,10 @@ def _gather(tables: dict[str, _Options], config: Config, output: str, progress: 
 def _with_earlier(tables: dict[str, _Options]) -> dict[str, _Options]:
     """The tables' options over those that made their statistics. With no tables named, those of the earlier output."""
     if list(tables) == [DEFAULT_TABLE]:
-        tables = dict.fromkeys(Output(tables[DEFAULT_TABLE]["statistics"][0]).manifest.tables, tables[DEFAULT_TABLE])
+        tables = dict.fromkeys(_open(tables[DEFAULT_TABLE]["statistics"][0]).manifest.tables, tables[DEFAULT_TABLE])
     joined = {}
     for name, options in tables.items():
-        outputs = [Output(folder) for folder in options["statistics"]]
+        outputs = [_open(folder) for folder in options["statistics"]]
         sources = [output.table(name if len(output.manifest.tables) > 1 else None) for output in outputs]
         jobs = [job for source in sources for job in _jobs(source)]
         earlier = jobs[0] | {"input": list(dict.fromkeys(path for job in jobs for path in job.get("input", ())))}
@@ -80,6 +81,12 @@ def _with_earlier(tables: dict[str, _Options]) -> dict[str, _Options]:
         fitted = sources[0].fit().options
         joined[name] = earlier | {key: fitted[key] for key in fitted if key not in setting_of(fitted)} | options
     return joined
+
+
+def _open(folder: str) -> Output:
+    if files.read_if_present(f"{files.absolute(folder).removesuffix(f'/{MANIFEST}')}/{MANIFEST}") is None:
+        raise ConfigError(f"{folder} is not an earlier output: it has no {MANIFEST}. Data goes after --input.")
+    return Output(folder)
 
 
 def _jobs(table: OutputTable) -> list[_Options]:
@@ -112,7 +119,6 @@ def _preview(tables: dict[str, _Options], config: Config, scratch: str | None = 
             "reason": outlook.reason if outlook.choice else None,
             "notes": outlook.notes,
         }
-    return {
-        "tables": described,
-        "config": _as_config(chosen) | config.model_dump(include={"runner"}, exclude_none=True),
-    }
+    # Beam's options may hold secrets.
+    where = config.model_dump(include=RunnerOptions.model_fields.keys() - {"beam", "verbose"}, exclude_unset=True)
+    return {"tables": described, "config": _as_config(chosen) | where}

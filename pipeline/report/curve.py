@@ -12,8 +12,9 @@ from ...quantization.groups import SAMPLE
 from ...quantization.score import table_error
 from ..forecast import WIDTHS, Forecaster, flags_of, widest_rotation
 
-# clip and means code each feature alone, so in a wider table this many stand for the rest.
-_FEATURES = 256
+# clip and means code each feature alone, so in a wider table this many stand for others of like error.
+# The hardest may outweigh all the rest, and stand only for themselves.
+_FEATURES, _HARDEST = 256, 32
 _WIDEST_ROTATION = 512
 # Advice must promise at most this share of the present error.
 _WORTH_SAYING = 0.8
@@ -26,12 +27,15 @@ def curve(forecaster: Forecaster, errors: list[float]) -> tuple[list[dict[str, A
     coded = np.flatnonzero(~raw)
     if not variance[coded].any():
         return [], None
-    # Evenly spaced in the order of their errors, they span the easy and the hard.
-    ranked, count = coded[np.argsort(np.array(errors)[coded], kind="stable")], min(len(coded), _FEATURES)
-    chosen = ranked[((np.arange(count) + 0.5) * len(coded) / count).astype(int)]
+    stand_ins = np.arange(fit.layout.width)
+    if len(coded) > _FEATURES:
+        ranked = coded[np.argsort(np.array(errors)[coded], kind="stable")]
+        for alike in np.array_split(ranked[:-_HARDEST], _FEATURES - _HARDEST):
+            stand_ins[alike] = alike[len(alike) // 2]
+    chosen = np.unique(stand_ins[coded])
+    count, scale = len(chosen), variance / np.where(variance > 0, variance, np.inf)[stand_ins]
     others = [fit.feature_names[feature] for feature in np.setdiff1d(np.arange(fit.layout.width), chosen)]
     partial = replace(forecaster, options={**forecaster.options, "raw": others})
-    counted = np.where(np.isin(np.arange(len(raw)), chosen), variance, 0) if count < len(coded) else variance
     reserved = sum(segment.size for segment in fit.codec.segments if isinstance(segment, Mask | Raw))
     rotates = SAMPLE in forecaster.statistics.parts and widest_rotation(fit) <= _WIDEST_ROTATION
     points = []
@@ -42,7 +46,8 @@ def curve(forecaster: Forecaster, errors: list[float]) -> tuple[list[dict[str, A
                 prediction = (forecaster if whole else partial).predict(setting)
                 codes = sum(own.size for own in prediction.codec.segments if not isinstance(own, Mask | Raw))
                 size = prediction.codec.bytes_per_row if whole else reserved + -(-codes * len(coded) // count)
-                error = table_error(fit.layout, variance if whole else counted, prediction.errors)
+                each = prediction.errors if whole else prediction.errors[stand_ins] * scale
+                error = table_error(fit.layout, variance, each)
                 points.append({**setting, "bytes": size, "error": error or 0.0})
     return points, count if count < len(coded) else None
 
