@@ -48,6 +48,7 @@ class Model:
     encode: Callable[[np.ndarray], np.ndarray]
     decode: Callable[[np.ndarray], np.ndarray]
     size: int
+    has_decoder: bool = True
 
 
 def holds_floats(kind: pa.DataType) -> bool:
@@ -126,6 +127,30 @@ def residual_index(size: int, width: int) -> faiss.Index:
     return index
 
 
+def rabitq_model(bits: int, data: Data) -> Model:
+    """faiss decodes only RaBitQ's sign bits, so rows are rebuilt from its estimates of their products with each axis.
+
+    Those estimates are unbiased. One fitted factor shrinks them to the least squared error.
+    """
+    mean, index = data.train.mean(axis=0), faiss.IndexRaBitQ(data.width, faiss.METRIC_INNER_PRODUCT, bits)
+    index.qb, rotation = 0, faiss.RandomRotationMatrix(data.width, data.width)
+    rotation.init(0)
+    index.train(np.zeros((1, data.width), np.float32))
+
+    def encode(x: np.ndarray) -> np.ndarray:
+        return index.sa_encode(rotation.apply((x - mean) / data.deviation))
+
+    def estimate(codes: np.ndarray) -> np.ndarray:
+        index.reset()
+        index.add_sa_codes(codes)
+        products, rows = index.search(np.eye(data.width, dtype=np.float32), len(codes))
+        return rotation.reverse_transform(np.take_along_axis(products, rows.argsort(axis=1), axis=1).T.copy())
+
+    estimates = estimate(encode(data.train[:256]))
+    factor = (estimates * (data.train[:256] - mean) / data.deviation).sum() / np.square(estimates).sum()
+    return Model(encode, lambda codes: estimate(codes) * factor * data.deviation + mean, 4 * data.width**2, False)
+
+
 def gguf_model(kind: gguf.GGMLQuantizationType, data: Data) -> Model:
     padding = -data.width % gguf.GGML_QUANT_SIZES[kind][0]
     return Model(
@@ -148,7 +173,7 @@ def methods(data: Data, bits: int) -> Iterator[tuple[str, Callable[[], Model]]]:
     yield "faiss PQ", partial(faiss_model, partial(product_index, size, False), data, size)
     yield "faiss OPQ", partial(faiss_model, partial(product_index, size, True), data, size)
     yield "faiss residual", partial(faiss_model, partial(residual_index, size), data)
-    yield "faiss RaBitQ", partial(faiss_model, lambda width: faiss.index_factory(width, f"RR,RaBitQ{bits}"), data)
+    yield "faiss RaBitQ", partial(rabitq_model, bits, data)
     if bits >= 4:
         yield f"gguf Q{bits}_0", partial(gguf_model, gguf.GGMLQuantizationType[f"Q{bits}_0"], data)
 
@@ -185,9 +210,10 @@ def report(name: str, build: Callable[[], Model], data: Data) -> int:
     errors = np.square((data.test - decoded) / data.deviation, dtype=np.float64).mean(axis=0)
     error = errors.sum() / (data.test / data.deviation).var(axis=0, dtype=np.float64).sum()
     found = f"{recall(data.test, decoded):.3f}" if data.is_embedding else ""
-    speeds = [data.test.size / seconds / 1e6 for seconds in (encode_time, decode_time)]
-    cells = [name, codes.shape[1], f"{error:.3g}", found, f"{model.size / 1e3:,.0f}", f"{fit_time:.1f}"]
-    print("|", " | ".join(map(str, cells + [f"{s:,.0f}" if s >= 10 else f"{s:.2g}" for s in speeds])), "|", flush=True)
+    rates = [data.test.size / seconds / 1e6 for seconds in (encode_time, decode_time)]
+    encoding, decoding = (f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}" for rate in rates)
+    cells = [name, str(codes.shape[1]), f"{error:.3g}", found, f"{model.size / 1e3:,.0f}", f"{fit_time:.1f}", encoding]
+    print("|", " | ".join([*cells, decoding * model.has_decoder]), "|", flush=True)
     return codes.shape[1]
 
 

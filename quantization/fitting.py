@@ -89,7 +89,9 @@ def fit(
         options[key] = options[key] if isinstance(options[key], str) else [named(item) for item in options[key]]
     if "columns" in options:
         options["columns"] = {named(key): value for key, value in options["columns"].items()}
-    checked = FitOptions(bits=bits, **options, **({} if scheme is None else {"scheme": scheme}))
+    if scheme is not None:
+        options["scheme"] = scheme
+    checked = FitOptions(bits=bits, **options)
     check_options(layout, checked)
     collector, step = new_collector(layout, checked), _BATCH_VALUES // layout.width
     for start in range(0, len(x), step):

@@ -48,7 +48,7 @@ class Planner:
     def __init__(
         self, request: FitRequest, features: Features, rotations: Sequence[Rotation] = (), trellis: bool = False
     ) -> None:
-        self._features, self._trellis = features, trellis
+        self._features, self._rotations, self._trellis = features, rotations, trellis
         pins = np.array([settings.bits if settings.pinned else -1 for settings in features.settings])
         self._fixed = {r: -(-int(pins[r.columns].sum()) // 8) for r in rotations if pins[r.columns[0]] >= 0}
         self._free = [rotation for rotation in rotations if rotation not in self._fixed]
@@ -72,7 +72,7 @@ class Planner:
         """The bytes of each rotation, and the width of each codebook."""
         widths, free = self._pins.copy(), self._pins < 0
         while True:
-            sizes = self._share(size, heights) | self._fixed
+            sizes = dict.fromkeys(self._rotations, 0) | self._share(size, heights) | self._fixed
             bits = 8 * (size - sum(sizes.values())) - self._pinned_bits
             widths[free] = choose_widths(self._features.errors(self._columns[free]), bits)
             if not self._features.refine(self._columns, widths + 1):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import UniTuple
 
 from .jit import FLOATS, I64, INTS, LANES, address_of, frozen, intrinsic, kernel, load, splat, store
 from .products import fused, reference_fused
@@ -106,7 +107,7 @@ def _relax(_: Any, narrow: Any, width: Any, step: Any, target: Any, spread: Any)
             for offset, slot in zip(offsets, best, strict=True):
                 store(builder, at(at(out, run), I64(offset)), builder.load(slot))
 
-    return types.void(narrow, types.int64, types.UniTuple(types.int64, 5), types.float32, types.float32), generate
+    return types.void(narrow, types.int64, UniTuple(types.int64, 5), types.float32, types.float32), generate
 
 
 @kernel
