@@ -3,11 +3,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := .tools/bin/uv
 READY := .venv/.ready
-EXTRAS := torch pyg onnx gcp aws
+EXTRAS := torch pyg onnx gcp aws airflow kfp
 FOLDERS := pipeline transforms reader storage quantization
 export UV_SYSTEM_CERTS := 1
 
-.PHONY: setup demo test test-slow lint format bench constraints
+.PHONY: setup demo test test-slow lint format constraints
 
 setup: $(READY)
 
@@ -47,9 +47,6 @@ lint: $(READY) build/typing/featpack
 format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-
-bench: $(READY)
-	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 # Pins what is missing from constraints.txt and keeps the other pins.
 constraints: | $(UV)

@@ -1,6 +1,6 @@
 """The job: its config, its command line and the runners that carry it out."""
 
 from .config import Config
-from .driver import run, run_fit
+from .driver import Submission, run, run_fit, submit
 
-__all__ = ["Config", "run", "run_fit"]
+__all__ = ["Config", "Submission", "run", "run_fit", "submit"]

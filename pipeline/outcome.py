@@ -14,7 +14,7 @@ from .summary import console, print_summary
 
 def print_outcome(config: Config) -> None:
     output = Output(str(config.output))
-    description = describe(output, latest_run=config.append)
+    description = describe(output, run=(config.run_name or output.manifest.job) if config.append else None)
     if config.json_output:
         print(json.dumps({"status": 0, "manifest": output.path(MANIFEST), **description}))
         return

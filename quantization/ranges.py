@@ -22,7 +22,10 @@ class Grid(NamedTuple):
         return cls(low, (high - low) / top, low, high)
 
     def levels(self, top: int) -> np.ndarray:
-        return self.first + self.step * np.arange(top + 1)
+        levels = self.first + self.step * np.arange(top + 1)
+        if self == Grid.spanning(self.low, self.high, top):
+            levels[-1] = self.high  # The sum would cancel a small end beside a huge one.
+        return levels
 
 
 def mostly_zero(values: Distribution) -> bool:

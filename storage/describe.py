@@ -7,25 +7,25 @@ from typing import Any
 from .output import Output, OutputTable
 
 
-def describe(output: Output, table: str | None = None, *, latest_run: bool = False) -> dict[str, Any]:
+def describe(output: Output, table: str | None = None, *, run: str | None = None) -> dict[str, Any]:
     """A lone or named table's keys stand at the top. Otherwise each table's are under `tables`.
 
-    With `latest_run`, errors and warnings are those of the rows that the last job added.
+    Errors and warnings cover all rows, or those of the named `run` in a table that has it.
     """
     manifest = output.manifest
     head = {"format_version": manifest.format_version, "output": output.folder, "job": manifest.job}
     if table is not None or len(manifest.tables) == 1:
-        return head | _describe_table(output.table(table), latest_run)
+        return head | _describe_table(output.table(table), run)
     return head | {
         "rows": manifest.rows,
-        "tables": {own.name: _describe_table(own, latest_run) for own in output.tables()},
+        "tables": {own.name: _describe_table(own, run) for own in output.tables()},
     }
 
 
-def _describe_table(table: OutputTable, latest_run: bool) -> dict[str, Any]:
+def _describe_table(table: OutputTable, run_name: str | None) -> dict[str, Any]:
     entry, fit, quality, classes = table.entry, table.fit(), table.quality(), table.class_means()
-    for run in entry.runs if latest_run else ():
-        if run.request == table.output.manifest.request:
+    for run in entry.runs:
+        if run.name == run_name:
             quality = table.output.load(json.loads, run.quality)
     rows = entry.rows if entry.runs else quality["rows"]
     stored = {field.name for feature in fit.sparse for field in feature.fields(feature.name)}

@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from ..quantization.jit import kernel
 from . import files
-from .cache import cached_file
+from .cache import cached_file, copy_name
 from .manifest import Shard
 from .output import OutputTable
 from .shards import Stamp, packed_matrix, shard_format
 
-# Far below Linux's default of 65,530 mappings a process, which several stores share.
-MAX_MAPPED = 4096
+# A quarter of Linux's default of 65,530 mappings a process, which several stores share.
+MAX_MAPPED = 16_384
 
 
 @dataclass
@@ -106,7 +106,7 @@ class ShardMap:
         table = self._table
         if table.entry.format == "arrow" and not files.is_remote(table.output.folder):
             return table.locate(shard)
-        name = f"{files.checksum(f'{shard.checksum} {shard.tag} {table.entry.fit_id}'.encode())}.shard"
+        name = copy_name(shard, table.entry.fit_id)
         return str(cached_file(table.output.folder, name, lambda path: self._copy(shard, path), _is_arrow_file))
 
     def _copy(self, shard: Shard, path: Path) -> None:

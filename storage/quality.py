@@ -9,6 +9,7 @@ from ..quantization.damage import Damage
 from ..quantization.distribution import Distribution
 from ..quantization.errors import listing
 from ..quantization.logscale import log_scale_would_help
+from ..quantization.score import table_error
 from ..quantization.statistics import Statistics
 from .fit import Fit
 from .roles import TableSpec
@@ -21,6 +22,7 @@ _WARNINGS = {
     "infinite": "Infinite values saturate in {}.",
     "outliers": "Outliers were left out of the range, and saturate, in {}. If they matter, use --log-scale or --raw.",
     "heavy_tail": "Many non-zero values get zero's code in {}. --log-scale, with clip or means, would save them.",
+    "erased": "The error is as large as the variance in {}. Use another scheme, more bits, or --raw.",
     "coarse": "Many scattered extreme values blur the statistics of {}. Clean them, or use --raw.",
 }
 
@@ -32,7 +34,9 @@ def assess(
     stats, damage = statistics.features, cast(Damage | None, statistics.parts.get("damage"))
     features: list[dict[str, Any]] = []
     flagged: dict[str, dict[str, str]] = defaultdict(dict)
-    variances = stats.variance
+    own_variances = variances = stats.variance
+    if baseline:  # Against the larger variance, so that a few rows of nearly one value do not read as drift.
+        variances = np.maximum(variances, [(before["deviation"] or 0) ** 2 for before in baseline])
     logged = fit.layout.select("--log-scale", spec.fit_options.log_scale)
     for j, (name, levels) in enumerate(zip(fit.feature_names, fit.codec.levels(), strict=True)):
         values, count, (low, high) = stats.distribution(j), int(stats.count[j]), fit.codec.limits[:, j].tolist()
@@ -41,8 +45,6 @@ def assess(
             error, clipped, lost = damage.squared_error[j] / max(count, 1), int(damage.clipped[j]), int(damage.lost[j])
         else:
             error, clipped, lost = *_estimate(values, levels, low, high, infinite), None
-        # Against the larger variance, so that a few rows of nearly one value do not read as drift.
-        variance = max(variances[j], (baseline[j]["deviation"] or 0) ** 2 if baseline else 0)
         outliers = 0 if low == -np.inf else _outliers(values, low, high)
         feature: dict[str, Any] = {
             "name": name,
@@ -54,11 +56,11 @@ def assess(
             "min": _number(stats.minimum[j]),
             "max": _number(stats.maximum[j]),
             "mean": _number(stats.mean[j]) if count else None,
-            "deviation": _number(np.sqrt(variances[j])) if count else None,
+            "deviation": _number(np.sqrt(own_variances[j])) if count else None,
             "low": _number(low),
             "high": _number(high),
             "mse": _number(error),
-            "nmse": _number(error / (variance or stats.mean[j] ** 2 or 1)),
+            "nmse": _number(error / (variances[j] or stats.mean[j] ** 2 or 1)),
             "clipped": clipped,
             "clipped_share": clipped / max(count + infinite, 1),
             "missing_share": int(stats.missing[j]) / max(statistics.rows, 1),
@@ -70,6 +72,8 @@ def assess(
             flagged["all_missing"][name] = name
         if infinite and low > -np.inf:
             flagged["infinite"][name] = f"{name} ({infinite:,})"
+        if feature["bits"] and feature["deviation"] and (feature["nmse"] or 0) > 0.9 and not outliers:
+            flagged["erased"][name] = name
         if outliers:
             flagged["outliers"][name] = f"{name} ({outliers:,})"
         if lost and not logged[j] and log_scale_would_help(values, feature["bits"] or 0, lost / non_zero):
@@ -82,13 +86,13 @@ def assess(
     ]
     if note := _label_note(spec.label, statistics):
         warnings.append({"kind": "label", "features": [], "message": note})
-    varying = [feature["nmse"] for feature in features if feature["deviation"] and feature["nmse"] is not None]
+    errors = np.array([feature["mse"] for feature in features], float)
     vectors = [column.name for column in fit.layout.columns if column.vector]
     cosines = zip(vectors, damage.cosine_error, damage.cosine_rows, strict=True) if damage else ()
     return {
         "measured": damage is not None,
         "rows": statistics.rows,
-        "nmse": float(np.mean(varying)) if varying else None,
+        "nmse": table_error(fit.layout, variances, errors),
         "features": features,
         "cosine_error": {name: float(total / rows) for name, total, rows in cosines if rows},
         "sparse": [_sparse(fit, index, statistics) for index in range(len(fit.sparse))],

@@ -36,7 +36,7 @@ class Clip(Scheme):
             if _fits_float32(grid, top):
                 even[bits][feature] = _anchored(grid, top)
             else:
-                levels = np.linspace(grid.first, grid.first + top * grid.step, top + 1).clip(-_LARGEST, _LARGEST)
+                levels = grid.levels(top).clip(-_LARGEST, _LARGEST)
                 tabled[feature] = levels, Thresholds.nearest([levels.astype(np.float32)]).edges[1:]
         segments: list[Segment] = []
         for bits, columns in sorted(even.items(), reverse=True):
@@ -56,8 +56,7 @@ def _fits_float32(grid: Grid, top: int) -> bool:
 def _anchored(grid: Grid, top: int) -> tuple[float, float, float]:
     """Zero, step and offset, counted from the level nearest to 0 so that rounding harms no small level."""
     zero = min(max(round(-grid.first / grid.step), 0), top) if grid.step else 0
-    offset = grid.high if zero == top and grid == Grid.spanning(grid.low, grid.high, top) else grid.levels(top)[zero]
-    return zero, grid.step, 0.0 if zero and abs(offset) < grid.step * 1e-12 else offset
+    return zero, grid.step, grid.levels(top)[zero]
 
 
 SCHEMES = [Clip()]
