@@ -18,7 +18,7 @@ from .batches import SparseFeature
 from .dequantizer import Dequantizer, fit_dequantizer
 from .order import EpochOrder, Remainder, Share
 from .progress import Progress
-from .tensors import Fill, column_values, whole_number
+from .tensors import Fill, column_array, column_values, whole_number
 
 Batch = dict[str, Any]
 
@@ -159,12 +159,17 @@ class PackedDataset(torch.utils.data.IterableDataset):
             packed, others = stream.take(rows)
         else:
             others = self._store.take(self._stored, rows) if self._stored else pa.table({})
+        arrays = {name: column_array(others[name], shape) for name, shape in self._shapes.items()}
+        others = others.drop_columns(list(arrays))
         for start in range(0, len(rows), self.batch_size):
             part = slice(start, start + self.batch_size)
             batch: Batch = {}
             if self._fit.codec.width:
                 batch["x"] = self._mapped_x(rows[part]) if self._store is not None else self._streamed_x(packed[part])
-            batch |= self._other_columns(others.slice(start, self.batch_size))
+            # A view would keep the whole fetch alive, and take all of it along to another process.
+            batch |= {name: torch.from_numpy(array[part].copy()) for name, array in arrays.items()}
+            if others.num_columns:
+                batch |= self._irregular(others.slice(start, self.batch_size))
             self._progress.taken += 1
             yield batch
 
@@ -175,11 +180,11 @@ class PackedDataset(torch.utils.data.IterableDataset):
         return self._decoder.finish(torch.from_numpy(self._store.decode(rows)))
 
     def _streamed_x(self, packed: np.ndarray) -> torch.Tensor:
-        # A view would keep the whole buffer alive, and take all of it along to another process.
         return torch.from_numpy(packed.copy()) if self.packed else self._decoder(torch.from_numpy(packed))
 
-    def _other_columns(self, rows: pa.Table) -> Batch:
-        batch: Batch = {name: column_values(rows.column(name), self._shapes.get(name)) for name in self._columns}
+    def _irregular(self, rows: pa.Table) -> Batch:
+        """The lists and the sparse features."""
+        batch: Batch = {name: column_values(rows[name], None) for name in self._columns if name not in self._shapes}
         for feature in self._sparse:
             batch[feature.name] = SparseFeature.from_rows(feature.decode(rows)).to(self._dtype)
         return batch

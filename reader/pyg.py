@@ -18,7 +18,6 @@ from .tensors import on_host
 __all__ = ["FillFeatures", "PackedFeatureStore", "PackedGraphStore", "stores", "structure"]
 
 Source = PackedGraph | str | os.PathLike[str]
-Group = str | EdgeType | None
 
 
 def _open(graph: Source) -> PackedGraph:
@@ -90,11 +89,11 @@ class PackedFeatureStore(pyg.FeatureStore):
         self._hetero, self._tables = _is_hetero(self.graph, hetero), _Tables(self.graph, columns, packed)
 
     def get_all_tensor_attrs(self) -> list[pyg.TensorAttr]:
-        groups: dict[Group, _Table] = {None: self._tables.only()[0]} if not self._hetero else {**self._tables.nodes}
-        # PyG's loaders index all that a homogeneous store lists by node, so its edge attributes must stay unlisted.
-        if self._hetero:
-            groups |= {self.graph.edge_types[name]: table for name, table in self._tables.edges.items()}
-        return [pyg.TensorAttr(group, name) for group, table in groups.items() for name in table.listed]
+        if not self._hetero:  # PyG's loaders would index all that is listed by node, so the edges' must stay unlisted.
+            return [pyg.TensorAttr(None, name) for name in self._tables.only()[0].listed]
+        edges = [(self.graph.edge_types[name], table) for name, table in self._tables.edges.items()]
+        groups: list[tuple[str | EdgeType, _Table]] = [*self._tables.nodes.items(), *edges]
+        return [pyg.TensorAttr(group, name) for group, table in groups for name in table.listed]
 
     def _table(self, attr: pyg.TensorAttr) -> _Table | None:
         group, tables = attr.group_name, self._tables

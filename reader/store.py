@@ -100,13 +100,12 @@ class FeatureStore:
         """`[*rows.shape, features]` for row numbers, a slice or a boolean mask. Negative numbers are errors."""
         if not self._on_cpu:
             return self._decoder(self.packed(rows))
-        flat, shape = as_rows(on_host(rows), len(self._rows))
-        values = torch.empty((len(flat), self.codec.width), dtype=torch.float32, device=_CPU)
-        if self.threads > 1:
-            in_threads(self._decode, flat, values.numpy(), self.threads)
-        else:
-            self._decode(flat, values.numpy())
-        return self._decoder.finish(values if len(shape) == 1 else values.view(*shape, self.codec.width))
+        if self._matrix is None and self.threads == 1:
+            return self._decoder.finish(torch.from_numpy(self._rows.decode(on_host(rows))))
+        flat, shape = as_rows(on_host(rows), len(self))
+        values = np.empty((len(flat), self.codec.width), np.float32)
+        in_threads(self._decode, flat, values, self.threads)
+        return self._decoder.finish(torch.from_numpy(values.reshape(*shape, self.codec.width)))
 
     def _decode(self, rows: np.ndarray, out: np.ndarray) -> None:
         if (matrix := self._matrix) is None:
@@ -221,5 +220,6 @@ class FeatureStore:
 
 
 def _addresses(matrix: torch.Tensor, rows: np.ndarray) -> np.ndarray:
-    check_rows(rows, len(matrix))
+    if rows.view(np.uint64).max(initial=0) >= matrix.shape[0]:  # One pass finds negative numbers too.
+        check_rows(rows, len(matrix))
     return rows * matrix.shape[1] + matrix.data_ptr()

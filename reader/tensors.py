@@ -16,11 +16,16 @@ Values = torch.Tensor | list[Any]
 
 def column_values(array: pa.Array | pa.ChunkedArray, shape: list[int] | None) -> Values:
     """A tensor `[rows, *shape]` with NaN for a null, or for a column with no regular shape a list with None."""
-    array = plain_array(array)
     if shape is None:
-        return _counts(array).to_pylist()
+        return _counts(plain_array(array)).to_pylist()
+    return torch.from_numpy(column_array(array, shape).copy())
+
+
+def column_array(array: pa.Array | pa.ChunkedArray, shape: list[int]) -> np.ndarray:
+    """A regular column as `[rows, *shape]`. It may be a read-only view."""
+    array = plain_array(array)
     items = _counts(plain_array(array.flatten()) if shape else array)
-    return torch.from_numpy(np.array(items.to_numpy(zero_copy_only=False)).reshape(len(array), *shape))
+    return items.to_numpy(zero_copy_only=False).reshape(len(array), *shape)
 
 
 def _counts(array: pa.Array) -> pa.Array:
@@ -31,7 +36,9 @@ def _counts(array: pa.Array) -> pa.Array:
 
 
 def on_host(values: Any) -> Any:
-    return values.numpy(force=True) if isinstance(values, torch.Tensor) else values
+    if not isinstance(values, torch.Tensor):
+        return values
+    return values.numpy(force=not values.is_cpu or values.requires_grad)  # Forcing costs microseconds.
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

@@ -24,7 +24,9 @@ def in_threads(
     read: Callable[[np.ndarray, np.ndarray], object], rows: np.ndarray, out: np.ndarray, threads: int
 ) -> None:
     """Call `read(part of rows, part of out)` on up to `threads` threads, this one included."""
-    parts = max(min(threads, out.size // _LEAST_VALUES), 1)
+    if (parts := min(threads, out.size // _LEAST_VALUES)) < 2:
+        read(rows, out)
+        return
     first, *others = (slice(len(rows) * i // parts, len(rows) * (i + 1) // parts) for i in range(parts))
     futures = [_pool(threads - 1).submit(read, rows[part], out[part]) for part in others]
     try:

@@ -36,7 +36,9 @@ class RowStream:
             parts.append(self._batch.select(self._columns).take(inside))
             done = stop
         others = pa.Table.from_batches(parts, self._schema)
-        return packed, others.take(np.argsort(order)) if self._columns else others
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        return packed, others.take(places) if self._columns else others
 
     def _seek(self, row: int) -> None:
         """Hold the batch that has `row`."""

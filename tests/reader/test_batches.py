@@ -114,6 +114,8 @@ def test_sparse_features_sum_duplicates_in_both_layouts():
     for feature, layout in (coo, torch.sparse_coo), (csr, torch.sparse_csr):
         assert feature.get().layout == layout
         assert torch.equal(feature.to_dense(), expected) and torch.equal(feature.get() @ torch.eye(3), expected)
+    bag = torch.nn.EmbeddingBag.from_pretrained(torch.eye(3), mode="sum", include_last_offset=True)
+    assert torch.equal(bag(csr.columns, csr.row_ptr, per_sample_weights=csr.values), expected)
 
 
 def test_packed_features_decode_as_their_dequantizer_does():
