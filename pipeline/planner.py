@@ -59,7 +59,9 @@ def prepare(config: Config, workers: int, pack: bool, collect: FitOptions | None
         raise ConfigError(f"--output {config.output} is a file, not a folder.")
     current = files.read_if_present(f"{output}/{MANIFEST}")
     base = _open_base(output, config) if current is not None else None
-    current = base.content if base else current
+    if base:
+        current = base.content
+        JobFolder(output, base.manifest.job).confirm()
     tables = [_gather(name, own, config, base, pack) for name, own in config.table_configs().items()]
     request, fitting = _request(config, tables, pack, collect), [_fit_facts(table) for table in tables]
     if config.append:
@@ -254,7 +256,8 @@ def _sample(source: Source, field: pa.Field, reading: InputOptions) -> Iterator[
 
 def _install_fit(folder: JobFolder, index: int, table: _Table, pack: bool) -> bool:
     """Save a given fit where pass 2 looks for it. Returns whether the table has a fit, given or from an earlier try."""
-    if saved := folder.read_fitted(index):
+    if folder.read(folder.fitted(index)):
+        saved = folder.read_fitted(index)
         needed = filter(None, (saved.fit, fit_arrays_path(saved.fit), saved.summaries))
         if all(files.filesystem(folder.output).stat(folder.path(path)) for path in needed):
             return True

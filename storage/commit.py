@@ -12,7 +12,7 @@ from .entry import EntryWriter
 from .errors import ManifestError
 from .manifest import MANIFEST, Manifest
 from .output import Output
-from .plan import Fitted, JobFolder, Plan, Receipt, TablePlan, job_of
+from .plan import Fitted, JobFolder, Plan, Receipt, TablePlan, job_of, removed
 from .publish import publish, withdrawn
 
 Parts = Mapping[int, Mapping[str, Summary]]
@@ -36,9 +36,7 @@ def commit(plan: Plan, receipts: Sequence[Receipt], parts: Parts) -> Manifest:
             swapped = _swap(folder, start, _manifest(plan, _parse(start), receipts, parts))
         except FileNotFoundError as error:
             if folder.read(MANIFEST) == start:  # Otherwise another attempt has committed, and cleared its scratch.
-                raise FeatpackError(
-                    f"the job's files were removed while it ran ({error}), so it published nothing. Run it again."
-                ) from None
+                raise removed(error) from None
     latest = _parse(folder.read(MANIFEST))
     if latest is None or not (swapped or plan.job in map(job_of, listed_paths(latest))):
         folder.enter("running")
@@ -87,7 +85,7 @@ def _manifest(plan: Plan, before: Manifest | None, receipts: Sequence[Receipt], 
     tables, checksums = (dict(base.manifest.tables), dict(base.manifest.checksums)) if base else ({}, {})
     for index, table in enumerate(plan.tables):
         own, meta = [r for r in receipts if plan.units[r.unit].table == index], folder.attempt(index, "meta")
-        fitted = Fitted.model_validate_json(files.read_bytes(folder.path(folder.fitted(index))))
+        fitted = folder.read_fitted(index)
         rejects = _join_rejects(folder, own, f"{meta}/rejects.jsonl")
         if plan.pack:
             _account(plan, table, fitted, own, rejects)

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from ..quantization.errors import FeatpackError
 from . import files
 from .fit import Fit
 from .inputs import InputFile, InputOptions, Piece
@@ -181,9 +182,15 @@ class JobFolder:
                 return True
         return False
 
-    def read_fitted(self, table: int) -> Fitted | None:
-        content = self.read(self.fitted(table))
-        return None if content is None else Fitted.model_validate_json(content)
+    def confirm(self) -> None:
+        """For the manifest's own job, which may have been killed before it could record that it has committed."""
+        if stage_of(seen := self.read(self.state)) in ("running", "committing"):
+            self.change_stage(seen, "committed")
+
+    def read_fitted(self, table: int) -> Fitted:
+        if (content := self.read(self.fitted(table))) is None:
+            raise removed(self.path(self.fitted(table)))
+        return Fitted.model_validate_json(content)
 
     def read_result(self) -> Result | None:
         content = self.read(self.result)
@@ -200,6 +207,10 @@ class JobFolder:
 
     def read_fit(self, relative: str) -> Fit:
         return _read_fit(self.path(relative))
+
+
+def removed(what: object) -> FeatpackError:
+    return FeatpackError(f"the job's files were removed while it ran ({what}), so it published nothing. Run it again.")
 
 
 def stage_of(state: bytes | None) -> Stage | None:

@@ -1,0 +1,77 @@
+"""The `featpack` command as a child process, so that a step can cancel it and Beam stays out of the orchestrator."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ...quantization.errors import FeatpackError, error_for
+
+_FEATPACK = [sys.executable, "-P", "-c", "from featpack.pipeline.cli import main; main()"]
+_CANCEL_SECONDS = 60
+_KEYS = ("manifest", "output", "fit_id", "rows", "rejected", "bytes_per_row", "stored_bytes", "nmse", "warnings")
+
+
+class ChildJob:
+    """`options` are config keys, and override the `configs` files."""
+
+    def __init__(self, command: str, configs: Sequence[str], options: Mapping[str, Any]) -> None:
+        self._command, self._configs, self._options = command, configs, options
+        self._process: subprocess.Popen[str] | None = None
+        self._cancelled = False
+
+    def run(self, log: Callable[[str], object], environment: Mapping[str, str] | None = None) -> dict[str, Any]:
+        """The manifest's path and the metrics. Raises the error of the exit status. Any exception cancels the job."""
+        with tempfile.TemporaryDirectory() as folder, Path(folder, "printed").open("w+") as printed:
+            # A file carries values of any type and length, and keeps them out of the list of processes.
+            own = Path(folder, "options.yaml")
+            plain = json.loads(json.dumps({**self._options, "no_wait": False}, default=str))
+            own.write_text(yaml.safe_dump(plain, sort_keys=False))
+            words = [*_FEATPACK, self._command, *self._configs, str(own), "--json"]
+            with subprocess.Popen(
+                words, stdout=printed, stderr=subprocess.PIPE, env=environment, text=True, errors="replace"
+            ) as self._process:
+                try:
+                    if self._cancelled:
+                        self._process.terminate()
+                    for line in self._process.stderr or ():
+                        log(line.rstrip())
+                    status = self._process.wait()
+                finally:
+                    self._end(self._process)
+            printed.seek(0)
+            last = "".join(printed.readlines()[-1:])
+        if not last.startswith("{"):
+            raise FeatpackError(f"featpack ended with status {status} and no result. The same step resumes the job.")
+        if status:
+            raise error_for(status, json.loads(last).get("message", last))
+        return _metrics(json.loads(last))
+
+    def cancel(self) -> None:
+        """Returns at once, so a signal handler may call it. `run` raises when the job has stopped."""
+        self._cancelled = True
+        if self._process:
+            self._process.terminate()
+
+    @staticmethod
+    def _end(process: subprocess.Popen[str]) -> None:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_CANCEL_SECONDS)
+        process.kill()
+
+
+def _metrics(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Small whatever the number of features and classes, since orchestrators keep it in their database."""
+    metrics = {key: description[key] for key in _KEYS if key in description}
+    if "tables" in description:
+        return metrics | {"tables": {name: _metrics(table) for name, table in description["tables"].items()}}
+    for key in ("nmse", "clipped_share", "missing_share"):
+        metrics[f"max_{key}"] = max((feature[key] or 0.0 for feature in description["features"]), default=0.0)
+    return metrics

@@ -1,0 +1,20 @@
+"""Tasks that fail in each way, for `test_orchestrators.py`."""
+
+import os
+from datetime import timedelta
+
+from airflow.sdk import DAG
+
+from featpack.pipeline.orchestrators.airflow import FeatpackOperator
+
+ROOT = os.environ["TEST_ROOT"]
+
+with DAG("failures", default_args={"retries": 1, "retry_delay": timedelta(0), "input": f"{ROOT}/train"}):
+    FeatpackOperator(task_id="bad_options", output_dir=f"{ROOT}/unused", options={"bitz": 4})
+    FeatpackOperator(task_id="bad_data", input=f"{ROOT}/corrupt", output_dir=f"{ROOT}/unused")
+    FeatpackOperator(task_id="gate", output_dir=f"{ROOT}/gated", config=f"{ROOT}/strict.yaml")
+    # The first try cannot create its output, which is exit status 1.
+    FeatpackOperator(
+        task_id="passing", output_dir=ROOT + "/{{ 'strict.yaml/out' if ti.try_number == 1 else 'retried' }}"
+    )
+    FeatpackOperator(task_id="timeout", output_dir=f"{ROOT}/timeout", retries=0, execution_timeout=timedelta(seconds=2))
