@@ -4,12 +4,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from featpack.pipeline import Config, run, run_fit
 from featpack.pipeline.forecast import WIDTHS, Forecaster, flags_of
 from featpack.quantization.options import FitOptions
-from featpack.quantization.score import table_error
 from featpack.storage import Output
 
 
@@ -23,8 +20,7 @@ def compare(path: str, settings: list[dict], scratch: Path) -> None:
         forecast = forecaster.forecast(setting)
         run(Config(**common, **setting, statistics=scratch / "plan", output=scratch / "run", overwrite=True))
         table = Output(scratch / "run").table()
-        errors = np.array([feature["mse"] for feature in table.quality()["features"]])
-        measured = table_error(table.fit().layout, table.statistics().features.variance, errors)
+        measured = table.quality()["nmse"]
         gap = f"{forecast.error / measured - 1:+.1%}" if measured else "exact" if not forecast.error else "missed"
         print(
             f"{path}  {flags_of(setting):<26} bytes {forecast.bytes_per_row} / {table.entry.bytes_per_row}  "

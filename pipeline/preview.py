@@ -64,7 +64,9 @@ def _gather(tables: dict[str, _Options], config: Config, output: str, progress: 
         # Naming a column of integers here makes it a feature.
         plain[name] |= {"columns": {pattern: {} for pattern in options["columns"]}} if "columns" in options else {}
     job = config.model_dump(exclude_unset=True, exclude={*TableConfig.model_fields, "tables"}) | {"output": output}
-    run_fit(Config(**job, **_as_config(plain)), progress=progress, collect=FitOptions(scheme="auto"))
+    run_fit(
+        Config(**job, **_as_config(plain)), progress=progress, collect=FitOptions.model_validate({"scheme": "auto"})
+    )
 
 
 def _with_earlier(tables: dict[str, _Options]) -> dict[str, _Options]:
@@ -101,8 +103,9 @@ def _preview(tables: dict[str, _Options], config: Config, scratch: str | None = 
     described, chosen = {}, {}
     for name, options in tables.items():
         fit_options = {key: value for key, value in options.items() if key in _FIT_KEYS}
-        source = TableConfig(statistics=[scratch] if scratch else options["statistics"], scheme="clip", bits=1)
-        given = given_fit(name, source, None)
+        # The quickest fit there is. Only its columns and the merged statistics are used.
+        source = {"statistics": scratch or options["statistics"], "scheme": "clip", "bits": 1}
+        given = given_fit(name, TableConfig.model_validate(source), None)
         assert given and given.statistics
         forecaster = Forecaster(given.statistics, given.fit, fit_options)
         outlook = forecaster.outlook(setting_of(options), config.workers or min(os.cpu_count() or 1, 4))

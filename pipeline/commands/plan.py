@@ -45,7 +45,7 @@ def main(arguments: argparse.Namespace) -> None:
             out.print(_grid(table))
         for own in table["settings"]:
             if own["chosen"]:
-                out.print(f"> {flags_of(own['setting'])} is {table['reason']}.")
+                out.print(f"> {flags_of(own['setting'])} is chosen: {table['reason']}.")
         for note in table["notes"]:
             out.print(note, style="yellow")
         out.print()

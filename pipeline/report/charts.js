@@ -149,7 +149,7 @@ function histogramChart(histogram) {
     },
   ], {
     margin: { l: 8, r: 8, t: 4, b: 20 },
-    xaxis: axis("", { anchor: "y2", range: [start, stop], showgrid: false, nticks: 5, tickangle: 0, automargin: false, exponentformat: "e" }),
+    xaxis: axis("", { anchor: "y2", range: [start, stop], showgrid: false, nticks: 5, tickangle: 0, automargin: false, exponentformat: Math.max(-start, stop) > 1 ? "B" : "e" }),
     yaxis: { visible: false, fixedrange: true, domain: [0.14, 1], ...(isLopsided(histogram) && { type: "log", range: [-0.3, Math.log10(Math.max(...counts))] }) },
     yaxis2: { visible: false, fixedrange: true, domain: [0, 0.12] },
     shapes: ends.map((end) => upright(end, 1, { color: color("orange"), width: 1.3, dash: "2px,2px" })),

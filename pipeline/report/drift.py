@@ -14,9 +14,10 @@ _FIGURES = ("nmse", "clipped_share", "missing_share")
 
 def drift(runs: list[tuple[Run, dict[str, Any]]]) -> dict[str, Any] | None:
     """Of the last run that had a given fit, from each run's quality. All runs together would dilute a change."""
-    run, quality = next(((run, own) for run, own in reversed(runs) if own["baseline"]), (None, {}))
-    if run is None:
+    compared = [(run, quality) for run, quality in runs if quality["baseline"]]
+    if not compared:
         return None
+    run, quality = compared[-1]
     features = []
     for now, then in zip(quality["features"], quality["baseline"], strict=True):
         pairs = {key: [short(then[key]), short(now[key])] for key in (*_FIGURES, "deviation")}

@@ -31,9 +31,9 @@ def section(table: OutputTable) -> dict[str, Any]:
         _predict_unknown(quality, forecaster, setting)
     runs = [(run, table.output.load(json.loads, run.quality)) for run in entry.runs]
     classes, changes = separation(fit, statistics), drift(runs)
-    rows = feature_rows(fit, statistics, quality, classes and classes.pop("kept_by_feature"))
+    rows = feature_rows(fit, statistics, quality, classes.pop("kept_by_feature") if classes else None)
     points, sampled = curve(forecaster, [feature["nmse"] or 0 for feature in quality["features"]])
-    error = _error(quality, fit.layout)
+    error = quality["nmse"]
     damaged, negligible = _damaged(quality, fit.layout, statistics.features.variance, error or 0)
     own = {"bytes": entry.bytes_per_row, "error": error, "label": flags_of(setting)}
     stored = {field.name for feature in fit.sparse for field in feature.fields(feature.name)}
@@ -66,7 +66,7 @@ def section(table: OutputTable) -> dict[str, Any]:
             for name, cosine in quality["cosine_error"].items()
         ],
         "sparse": [known | {"bits": own.bits} for known, own in zip(quality["sparse"], fit.sparse, strict=True)],
-        "runs": [{"run": run, "error": _error(own_run, fit.layout)} for run, own_run in runs],
+        "runs": [{"run": run, "error": own_run["nmse"]} for run, own_run in runs],
         "classes": classes,
         "drift": changes,
         "charts": {"features": rows, "curve": points, "own": own, "classes": classes, "drift": changes},
@@ -79,13 +79,9 @@ def _predict_unknown(quality: dict[str, Any], forecaster: Forecaster, setting: d
         return
     with suppress(ConfigError, DataError):
         errors, variance = forecaster.predict(setting).errors, forecaster.statistics.features.variance
+        quality["nmse"] = table_error(forecaster.fit.layout, variance, errors)
         for feature, error, spread in zip(quality["features"], errors.tolist(), variance.tolist(), strict=True):
-            feature["mse"], feature["nmse"] = error, error / spread if spread else 0.0
-
-
-def _error(quality: dict[str, Any], layout: Layout) -> float | None:
-    variance = np.array([(feature["deviation"] or 0) ** 2 for feature in quality["features"]])
-    return table_error(layout, variance, np.array([feature["mse"] for feature in quality["features"]], float))
+            feature["nmse"] = error / spread if spread else 0.0
 
 
 def _damaged(quality: dict[str, Any], layout: Layout, variance: np.ndarray, error: float) -> tuple[list[str], str]:

@@ -83,8 +83,8 @@ def test_users_text_stays_text(tmp_path, visit):
     expect(page.locator(".notices")).to_contain_text("saturate in <script>")
     expect(drawn(page, "[data-chart=drift]").locator(".point")).to_have_count(4)
     chart = drawn(page, "[data-chart=classes]")
-    assert sorted(chart.locator(".xtick").all_text_contents()) == sorted(names)
-    assert chart.locator(".ytick").all_text_contents() == ["<br>", "<s>x</s>"]
+    assert sorted(chart.locator(".xtick text").all_text_contents()) == sorted(names)
+    assert chart.locator(".ytick text").all_text_contents() == ["<br>", "<s>x</s>"]
     expect(page.locator("script")).to_have_count(4)
     expect(page.locator("u, s, td i, td b")).to_have_count(0)
 

@@ -30,9 +30,7 @@ def chosen(result, table="default"):
 
 
 def measured(output):
-    table = Output(output).table()
-    errors = np.array([feature["mse"] for feature in table.quality()["features"]])
-    return table_error(table.fit().layout, table.statistics().features.variance, errors)
+    return Output(output).table().quality()["nmse"]
 
 
 @pytest.fixture(scope="module")
