@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from report_support import packed, report, shop
 
+from report_support import packed, report, shop
 from support import normal, vectors
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,6 @@ import sys
 import numpy as np
 import pytest
 import yaml
-from report_support import graph, packed, shop, words
 
 from featpack.pipeline import Config, run, run_fit
 from featpack.pipeline.cli import run_command
@@ -15,6 +14,7 @@ from featpack.quantization.options import FitOptions
 from featpack.quantization.sample import sample_size
 from featpack.quantization.score import table_error
 from featpack.storage import Output
+from report_support import graph, packed, shop, words
 from support import write_shards
 
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from report_support import charts, graph, packed, prose, report, shop, words
 
 from featpack.pipeline import Config, run, run_fit
 from featpack.pipeline.cli import run_command
 from featpack.storage import RowStore
+from report_support import charts, graph, packed, prose, report, shop, words
 from support import normal, vectors, write_shards
 
 
