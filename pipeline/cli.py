@@ -9,6 +9,7 @@ import pkgutil
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -16,6 +17,8 @@ from typing import NoReturn
 
 from ..quantization.errors import ConfigError, FeatpackError, did_you_mean
 from . import commands
+
+_CANCEL_SECONDS = 20
 
 
 class _Terminated(KeyboardInterrupt):
@@ -77,11 +80,17 @@ def _last_words(error: Exception) -> str:
     return f"{type(error).__name__}: {lines[-1] if lines else ''} (a job shows its traceback with --verbose)"
 
 
-def _interrupt(number: int, _: object) -> NoReturn:
-    # Cancelling takes a bounded time, and a second signal would cut it short and leave the job running.
-    for own in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(own, signal.SIG_IGN)
-    raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
+def _handle_signals() -> None:
+    deaf_until = 0.0
+
+    def interrupt(number: int, _: object) -> None:
+        nonlocal deaf_until
+        if time.monotonic() >= deaf_until:  # A second signal would cut the cancelling short, and leave the job running.
+            deaf_until = time.monotonic() + _CANCEL_SECONDS
+            raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
 
 
 def _set_up_log(verbose: bool) -> None:
@@ -94,8 +103,7 @@ def _set_up_log(verbose: bool) -> None:
 
 
 def main() -> NoReturn:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
+    _handle_signals()
     _set_up_log("--verbose" in sys.argv)
     status = run_command(sys.argv[1:])
     try:

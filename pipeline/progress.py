@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..storage import files
-from ..storage.plan import JOBS
 from .planner import Job
 
 _NAMES = {1: "Pass 1: statistics", 2: "Pass 2: packing"}
@@ -57,7 +56,7 @@ def _watching(job: Job, advance: Callable[[int, float], None]) -> Iterator[None]
                     continue
                 unfitted.remove(table)
                 advance(1, sum(unit.weight for unit in plan.units if unit.table == table))
-            receipts = system.walk(plan.folder.path(f"{JOBS}/{plan.job}/{table}/receipts"))
+            receipts = system.walk(plan.folder.path(f"{plan.folder.root}/{table}/receipts"))
             numbers = (receipt.path.rpartition("/")[2].partition("-")[0] for receipt in receipts)
             if new := {int(number) for number in numbers if number.isdigit()} - written:
                 written.update(new)

@@ -197,8 +197,8 @@ def _worker_paths(config: Config) -> Iterator[tuple[str, str]]:
         for path in table.input:
             listed = [file.path for file in find_files([path])] if path.startswith("@") else [path]
             yield from (("--input", own) for own in listed)
-        for key in ("id_file", "label_file", "input_schema"):
-            if path := getattr(table, key, None):
+        for key in ("id_file", "label_file"):
+            if path := getattr(table, key):
                 yield f"--{key.replace('_', '-')}", path
 
 

@@ -27,7 +27,7 @@ def run_locally(job: Job, target: Target, verbose: bool) -> None:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True) as runner:
         try:
             assert runner.stdin
-            pickle.dump((job, options), runner.stdin)
+            pickle.dump((transform_of(job), job.plan.folder, options), runner.stdin)
             runner.stdin.flush()
             runner.wait()
         finally:

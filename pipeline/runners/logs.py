@@ -4,16 +4,17 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-_NOISY = tuple(f"{os.sep}{package}{os.sep}" for package in ("apache_beam", "grpc"))
+from importlib.util import find_spec
 
 
 @contextmanager
 def beam_log(shown: bool) -> Iterator[None]:
     """Beam writes to the root logger and to ones named after classes, so its records are known by their file."""
+    specs = [] if shown else [find_spec(package) for package in ("apache_beam", "grpc")]
+    hidden = tuple(os.path.dirname(spec.origin) + os.sep for spec in specs if spec and spec.origin)
 
     def keep(record: logging.LogRecord) -> bool:
-        return shown or not any(package in record.pathname for package in _NOISY)
+        return not record.pathname.startswith(hidden)
 
     # Given a root logger without handlers, Beam adds one for good, and the host's later `basicConfig` does nothing.
     stand_in = logging.StreamHandler()

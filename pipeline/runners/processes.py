@@ -15,7 +15,7 @@ from apache_beam.runners.portability.portable_runner import JobServiceHandle
 from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
 from ...storage.plan import Result
-from .graph import last_error, start, transform_of
+from .graph import last_error, start
 
 
 def _end() -> NoReturn:
@@ -29,12 +29,12 @@ def _end_with_driver() -> None:
 
 
 def main() -> None:
-    job, options = pickle.load(sys.stdin.buffer)
+    transform, folder, options = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_driver, daemon=True).start()
 
     def fail(message: str) -> NoReturn:
         try:
-            job.plan.folder.claim(job.plan.folder.result, Result(status=1, message=message))
+            folder.claim(folder.result, Result(status=1, message=message))
         finally:
             _end()
 
@@ -53,10 +53,10 @@ def main() -> None:
     )
     try:
         # In this mode Beam keeps the environment given to it.
-        start(transform_of(job), runner, options | {"direct_running_mode": "in_memory"})
+        start(transform, runner, options | {"direct_running_mode": "in_memory"})
     except Exception as error:
         traceback.print_exc()
-        fail(f"a worker failed: {last_error(str(error))} The same command resumes the job.")
+        fail(f"a worker failed: {last_error(str(error))} (--verbose shows its traceback)")
     _end()
 
 

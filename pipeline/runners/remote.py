@@ -16,7 +16,6 @@ from apache_beam.runners.runner import PipelineState
 
 from ...quantization.errors import FeatpackError
 from ...storage import files
-from ...storage.plan import JOBS
 from ..config import Config
 from ..planner import Job
 from . import flink
@@ -35,7 +34,7 @@ class RemoteJob:
         token = secrets.token_hex(3)
         self._job, self._target = job, target
         self._result: Any = None
-        self._marker = job.plan.folder.path(f"{JOBS}/{job.plan.job}/cancelled-{token}")
+        self._marker = job.plan.folder.path(f"{job.plan.folder.root}/cancelled-{token}")
         self.name = target.options.get("job_name") or f"featpack-{job.plan.job}-{token}"
         if target.flink_master and target.options.get("job_name"):
             self.name += f"-{token}"  # The name is how the job is found again, so it must be no other's.

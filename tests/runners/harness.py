@@ -104,6 +104,10 @@ class Gate:
 
         return wait_for(held, f"{workers} workers to reach pass 2")
 
+    def break_down(self):
+        """A worker that reaches the gate gets an exception that featpack does not expect."""
+        (self._folder / "broken").touch()
+
     def open(self):
         (self._folder / "closed").unlink(missing_ok=True)
 

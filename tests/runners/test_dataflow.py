@@ -5,11 +5,11 @@ import signal
 
 import pytest
 from google.cloud.dataflow import JobState
-from runners.dataflow.service import BUCKET
 from runners.flink.cluster import wait_for
 from runners.harness import ROWS, UNITS, Engine, assert_same_output, job_words, receipts
 
 from featpack.storage import Output, files
+from store_support import upload
 from support import ROOT
 
 pytestmark = pytest.mark.runners
@@ -26,24 +26,19 @@ def idle(dataflow, monkeypatch):
     monkeypatch.setattr(dataflow, "running", False)
 
 
-def test_staged_package_gives_the_local_rows(dataflow, engine, start, source, reference, tmp_path):
-    bucket = f"gs://{BUCKET}"
-    for path in source.iterdir():
-        dataflow.upload(f"{bucket}/input/{path.name}", path.read_bytes())
-    command = start(engine, *job_words(f"{bucket}/input", f"{bucket}/output"), "--s3_secret_access_key=hush-hush")
+def test_staged_package_gives_the_local_rows(dataflow, engine, start, source, reference):
+    source, output = upload(source, f"{dataflow.bucket}/input"), f"{dataflow.bucket}/output"
+    command = start(engine, *job_words(source, output), "--s3_secret_access_key=hush-hush")
     command.finish()
     name, job = [*dataflow.jobs.items()][-1]
     assert f"Submitted job {name}" in command.log
     assert "Pass 2: packing 100%" in command.log
-    for key in dataflow.keys("output/"):
-        content = dataflow.download(f"{bucket}/{key}")
-        assert b"hush-hush" not in content
-        files.write_bytes(str(tmp_path / key), content)
-    assert_same_output(tmp_path / "output", reference)
+    assert_same_output(output, reference)
+    assert not any(b"hush-hush" in files.read_bytes(file.path) for file in files.filesystem(output).walk(output))
     assert "/environment-" in job.report["package"]
     assert not job.report["has_torch"]
     assert not any("main_session" in staged for staged in job.staged)
-    counters, shards = job.report["counters"], Output(str(tmp_path / "output")).table().entry.shards
+    counters, shards = job.report["counters"], Output(output).table().entry.shards
     assert counters["rows_read"] == counters["rows_written"] == ROWS
     assert counters["bytes_written"] == sum(shard.bytes for shard in shards)
 
@@ -88,7 +83,7 @@ def test_no_wait_prints_the_id(dataflow, engine, start, source, output, idle):
 
 def test_flex_template_launcher_writes_a_template(dataflow, start, source, output):
     """With the arguments that Dataflow's launcher passes."""
-    launcher, known, template = ROOT / "deploy/launcher.py", len(dataflow.jobs), f"gs://{BUCKET}/launch/job_object"
+    launcher, known, template = ROOT / "deploy/launcher.py", len(dataflow.jobs), f"{dataflow.bucket}/launch/job_object"
     given = {"input": source, "output": output, "id": "id", "bits": 2, "options": "--shared-paths --keep 'label'"}
     listed = json.loads((ROOT / "deploy/metadata.json").read_text())["parameters"]
     assert given.keys() <= {parameter["name"] for parameter in listed}
@@ -100,6 +95,6 @@ def test_flex_template_launcher_writes_a_template(dataflow, start, source, outpu
     ]
     printed = start(Engine(dataflow.flags, dataflow.environment), *words, program=[launcher]).finish()
     assert printed["state"] == "built"
-    assert json.loads(dataflow.download(template))["name"] == "nightly"
+    assert json.loads(files.read_bytes(template))["name"] == "nightly"
     assert len(dataflow.jobs) == known
     assert json.loads(next(output.glob("jobs/*/plan.json")).read_text())["config"]["bits"] == 2

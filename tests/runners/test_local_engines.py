@@ -74,6 +74,12 @@ def test_killed_worker_process_ends_the_job(processes, start, source, output, re
     assert_same_output(output, reference)
 
 
+def test_exception_in_a_worker_process_ends_the_job(processes, start, source, output, gate):
+    gate.break_down()
+    message = start(processes, *job_words(source, output), "--num-shards=2").finish(1)["message"]
+    assert "RuntimeError: the gate is broken" in message
+
+
 def test_worker_processes_end_with_a_killed_driver(processes, start, source, output, gate):
     command = start(processes, *job_words(source, output))
     gate.wait(command)

@@ -100,7 +100,9 @@ def test_installed_wheel_stages_what_the_checkout_does(tmp_path):
     assert zipfile.ZipFile(wheel).namelist() == zipfile.ZipFile(build_wheel(tmp_path)).namelist()
 
 
-def test_keyboard_interrupt_stops_the_worker_threads(source, output, reference, monkeypatch):
+def test_keyboard_interrupt_stops_the_worker_threads(source, output, reference, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     config = Config(input=source, output=output, id="id", label="label", bits=4, num_shards=UNITS, workers=2)
     both, read_piece, reads = threading.Barrier(2), units.read_piece, []
 

@@ -7,22 +7,21 @@ graph there in one process. It shows nothing of Dataflow's own scheduling, conta
 import contextlib
 import hashlib
 import json
+import os
 import subprocess
 import threading
 import traceback
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
-import requests
 from google.cloud.dataflow import Job, JobState
 from runners.dataflow import image
-from runners.flink.cluster import free_ports, kill_group, wait_for
+from runners.flink.cluster import kill_group
 
-from support import ROOT
-
-BUCKET = "featpack-tests"
+from featpack.storage import files
+from store_support import gcs_server, make_bucket, pointing_at
 
 
 @dataclass
@@ -40,14 +39,13 @@ class DataflowStandIn(contextlib.ExitStack):
     def __init__(self, folder, environment):
         super().__init__()
         self._folder, self._installing = folder, threading.Lock()
-        self._storage = f"http://localhost:{free_ports(1)[0]}"
-        self.environment = {"STORAGE_EMULATOR_HOST": self._storage}
-        self._worker_environment = {**environment, **self.environment}
+        self._worker_environment = environment
         self.jobs, self.running = {}, True
 
     def __enter__(self):
         try:
-            self._start_storage()
+            self.enter_context(pointing_at(self.enter_context(gcs_server())))
+            self.bucket = make_bucket("gs", "featpack-tests")
             server = self.enter_context(ThreadingHTTPServer(("localhost", 0), _Handler))
             server.service = self
             threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -55,51 +53,23 @@ class DataflowStandIn(contextlib.ExitStack):
         except BaseException:
             self.close()
             raise
+        self.environment = {"STORAGE_EMULATOR_HOST": os.environ["STORAGE_EMULATOR_HOST"]}
         self.flags = [
             "--runner=DataflowRunner",
             f"--dataflow_endpoint=http://localhost:{server.server_port}",
             "--no_auth",
             "--project=test-project",
             "--region=us-central1",
-            f"--temp_location=gs://{BUCKET}/temp",
+            f"--temp_location={self.bucket}/temp",
         ]
         return self
-
-    def _start_storage(self):
-        address = urlsplit(self._storage)
-        flags = ["-scheme=http", "-host=localhost", f"-port={address.port}", "-backend=memory", "-log-level=error"]
-        flags += [f"-external-url={self._storage}", f"-public-host={address.netloc}"]
-        self.callback(
-            kill_group, subprocess.Popen([ROOT / "build/gcs/fake-gcs-server", *flags], start_new_session=True)
-        )
-
-        def has_bucket():
-            with contextlib.suppress(requests.ConnectionError):
-                return requests.post(f"{self._storage}/storage/v1/b", json={"name": BUCKET}, timeout=60).ok
-
-        wait_for(has_bucket, "the storage emulator")
-
-    def upload(self, url, content):
-        query = {"uploadType": "media", "name": url.removeprefix(f"gs://{BUCKET}/")}
-        address = f"{self._storage}/upload/storage/v1/b/{BUCKET}/o"
-        requests.post(address, params=query, data=content, timeout=60).raise_for_status()
-
-    def keys(self, prefix):
-        found = requests.get(f"{self._storage}/storage/v1/b/{BUCKET}/o", params={"prefix": prefix}, timeout=60)
-        return [item["name"] for item in found.json()["items"]]
-
-    def download(self, url):
-        name = quote(url.removeprefix(f"gs://{BUCKET}/"), safe="")
-        response = requests.get(f"{self._storage}/download/storage/v1/b/{BUCKET}/o/{name}?alt=media", timeout=60)
-        response.raise_for_status()
-        return response.content
 
     def create(self, body):
         name, job = f"job-{len(self.jobs)}", StagedJob(Job.from_json(body))
         environment = job.request.environment
         for package in environment.worker_pools[0].packages:
-            job.staged[package.name] = self.download(package.location.replace("storage.googleapis.com/", "gs://"))
-        job.staged["pipeline.pb"] = self.download(environment.sdk_pipeline_options["options"]["pipelineUrl"])
+            job.staged[package.name] = files.read_bytes(package.location.replace("storage.googleapis.com/", "gs://"))
+        job.staged["pipeline.pb"] = files.read_bytes(environment.sdk_pipeline_options["options"]["pipelineUrl"])
         self.jobs[name] = job
         if self.running:
             threading.Thread(target=self._run, args=[job, self._folder / name], daemon=True).start()
@@ -113,7 +83,7 @@ class DataflowStandIn(contextlib.ExitStack):
             (wheel,) = job.staged["extra_packages.txt"].decode().split()
             command = [self._python(folder / wheel), "-P", Path(__file__).with_name("worker.py"), "pipeline.pb"]
             options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-            worker = subprocess.Popen(command, cwd=folder, env=self._worker_environment, **options)
+            worker = subprocess.Popen(command, cwd=folder, env=self._worker_environment | self.environment, **options)
             self.callback(kill_group, worker)
             printed, job.error = worker.communicate()
             if not worker.returncode:

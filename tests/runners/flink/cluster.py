@@ -58,6 +58,8 @@ def _settings(folder, rest_port, rpc_port):
         "taskmanager.cpu.cores": 1,
         "taskmanager.numberOfTaskSlots": SLOTS_EACH,
         "taskmanager.load-balance.mode": "SLOTS",
+        "restart-strategy.type": "fixed-delay",
+        "restart-strategy.fixed-delay.attempts": 20,
         # A killed task manager refuses the next heartbeat, while one on a busy machine may be slow to answer.
         "heartbeat.interval": "1 s",
         "heartbeat.timeout": "300 s",

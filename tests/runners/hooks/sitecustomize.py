@@ -11,6 +11,8 @@ _replace, _PASSED = os.replace, set()
 def _gated_replace(source, target, **options):
     output, _, below = str(target).partition("/jobs/")
     gate = Path(f"{output}.gate")
+    if "/receipts/" in below and (gate / "broken").exists():
+        raise RuntimeError("the gate is broken")
     if "/receipts/" in below and (gate / "closed").exists():
         if output in _PASSED:
             (gate / f"held-{os.getpid()}-{threading.get_ident()}").touch()
