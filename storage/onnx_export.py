@@ -14,6 +14,7 @@ from ..quantization import Codec, ConfigError
 from ..quantization.bitpack import BitLayout
 from ..quantization.forms import Affine, Mask, Raw, Table
 from ..quantization.forms.block import BLOCK, Block
+from ..quantization.forms.rotated import Rotated
 
 INPUT, OUTPUT = "packed", "features"
 _OPSET, _IR_VERSION = 18, 8  # The first with BitwiseAnd.
@@ -26,10 +27,7 @@ def onnx_decoder(codec: Codec, feature_names: Sequence[str] | None = None, fit_i
     """
     for segment in codec.segments:
         if segment.form not in _FORMS:
-            raise ConfigError(
-                f"this {codec.scheme} fit uses the form {segment.form!r}, which has no ONNX decoder. "
-                "Pack with a scheme that codes each feature or block by itself, such as clip, means or int4."
-            )
+            raise ConfigError(f"this {codec.scheme} fit uses the form {segment.form!r}, which has no ONNX decoder.")
     graph = _Graph()
     parts = [_FORMS[s.form](graph, s, span.start) for s, span in zip(codec.segments, codec.spans, strict=True)]
     flags = parts.pop() if codec.mask else None
@@ -155,6 +153,22 @@ def _block(graph: _Graph, segment: Block, start: int) -> str:
     return graph.add("Mul", graph.counted_from(codes, spec.flip, spec.zero), scales)
 
 
+def _rotated(graph: _Graph, segment: Rotated, start: int) -> str:
+    first, second, third, shift, mask = segment.fields
+    index = graph.field(
+        graph.word(start + first, start + second, start + third), shift, np.bitwise_count(mask).astype(int)
+    )
+    centroid = graph.add("Min", graph.add("Gather", index, np.int64(0), axis=1), np.int32(len(segment.centroids) - 1))
+    y = graph.add("Gather", segment.centroids.astype(np.float32), centroid)
+    if len(segment.bits):
+        entries = graph.add("Add", graph.columns(index, np.arange(2, len(mask))), segment.starts.astype(np.int32))
+        gain = graph.add("Gather", segment.gains, graph.columns(index, np.array([1])))
+        axes = graph.add("Mul", graph.add("Mul", graph.add("Gather", segment.values, entries), segment.spread), gain)
+        y = graph.add("Add", graph.add("MatMul", axes, segment.basis), y)
+    values = graph.add("Add", graph.add("Mul", y, segment.scale), segment.offset)
+    return graph.add("Min", graph.add("Max", values, segment.low), segment.high)
+
+
 def _raw(graph: _Graph, segment: Raw, start: int) -> str:
     return graph.floats(start + 4 * np.arange(len(segment.columns)), np.float32)
 
@@ -168,6 +182,7 @@ _FORMS: dict[str, Callable[[_Graph, Any, int], str]] = {
     "affine": _affine,
     "table": _table,
     "block": _block,
+    "rotated": _rotated,
     "raw": _raw,
     "mask": _mask,
 }

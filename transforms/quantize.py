@@ -24,7 +24,7 @@ class _Options(FitOptions, ColumnRoles):
 
 def _record_batches(element: pa.RecordBatch | pa.Table) -> list[pa.RecordBatch]:
     if not isinstance(element, pa.RecordBatch | pa.Table):
-        raise DataError(f"expected an Arrow record batch or table, got {type(element).__name__}")
+        raise DataError(f"expected an Arrow RecordBatch or Table, got {type(element).__name__}")
     return [batch for batch in (element.to_batches() if isinstance(element, pa.Table) else [element]) if len(batch)]
 
 

@@ -1,6 +1,7 @@
 """Parquet input. A piece is a range of rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 import pyarrow as pa
@@ -9,6 +10,8 @@ import pyarrow.parquet as pq
 from .. import files
 from .format import Batch, InputFile, Piece, TypedFormat, holders
 from .options import InputOptions, Roles
+from .parquet_pages import UnusualError
+from .parquet_vectors import read_vectors, vector_leaves
 
 # Any buffer makes the reader stream pages, instead of loading a whole column chunk. Each column has its own.
 _LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 2**16, 2**26
@@ -45,7 +48,8 @@ class Parquet(TypedFormat):
             held = dict.fromkeys(holders(columns, stored.names))
             chosen = list({name: None for name in columns if name in held} | held)
             try:
-                for batch in _rows(reader, chosen, row, piece.stop, batch_rows):
+                read_group = partial(_group, opened, reader, chosen, batch_rows, share)
+                for batch in _rows(reader, read_group, row, piece.stop):
                     row += len(batch)
                     yield Batch(batch)
             except pa.ArrowInvalid as error:
@@ -53,7 +57,8 @@ class Parquet(TypedFormat):
                     raise
                 # Arrow writes a null in a column of fixed-size lists, but can read it only as a plain list.
                 reader = reopen(metadata=_without_arrow_types(reader.metadata))
-                for batch in _rows(reader, chosen, row, piece.stop, batch_rows):
+                read_group = partial(_group, opened, reader, chosen, batch_rows, share)
+                for batch in _rows(reader, read_group, row, piece.stop):
                     yield Batch(batch.cast(pa.schema(map(stored.field, batch.schema.names))))
 
 
@@ -63,15 +68,39 @@ def _without_arrow_types(metadata: pq.FileMetaData) -> pq.FileMetaData:
     return pq.read_metadata(pa.BufferReader(footer.getvalue().to_pybytes().replace(b"ARROW:schema", b"ARROW:unused")))
 
 
+def _group(
+    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, window_bytes: int, group: int
+) -> Iterator[pa.RecordBatch]:
+    """A row group, with its float vectors read the fast way for as long as they allow it."""
+    leaves, done = vector_leaves(reader, columns), 0
+    if leaves:
+        with suppress(UnusualError):
+            others = [name for name in columns if name not in leaves]
+            rest = reader.iter_batches(batch_rows, [group], others, use_threads=False) if others else iter(())
+            fields = [reader.schema_arrow.field(name) for name in leaves]
+            vectors = [read_vectors(file, reader, group, *leaf, batch_rows, window_bytes) for leaf in leaves.items()]
+            for arrays in zip(*vectors, strict=True):
+                batch = next(rest, None) if others else pa.record_batch([arrays[0]], ["rows"]).select([])
+                if batch is None or len(batch) != len(arrays[0]):
+                    raise UnusualError
+                yield pa.record_batch([*batch.columns, *arrays], pa.schema([*batch.schema, *fields]))
+                done += len(batch)
+            return
+    for batch in reader.iter_batches(batch_rows, [group], columns, use_threads=False):
+        if done < len(batch):
+            yield batch.slice(done) if done else batch
+        done = max(done - len(batch), 0)
+
+
 def _rows(
-    reader: pq.ParquetFile, columns: list[str], start: int, stop: int, batch_rows: int
+    reader: pq.ParquetFile, read_group: Callable[[int], Iterator[pa.RecordBatch]], start: int, stop: int
 ) -> Iterator[pa.RecordBatch]:
     end = 0
     for group in range(reader.num_row_groups):
         row, end = end, end + reader.metadata.row_group(group).num_rows
         if end <= start:
             continue
-        for batch in reader.iter_batches(batch_rows, [group], columns, use_threads=False):
+        for batch in read_group(group):
             first, last = max(start - row, 0), min(stop - row, len(batch))
             if first < last:
                 yield batch if last - first == len(batch) else batch.slice(first, last - first)

@@ -66,10 +66,15 @@ def test_clip_exports_with_its_raw_features_and_mask(tmp_path, capsys):
     assert "ends in .onnx" in capsys.readouterr().err
 
 
-def test_a_rotation_is_refused_by_the_name_of_its_form(tmp_path, capsys):
-    assert pack(tmp_path, X, "--scheme", "pca", "--bits", "2") == 0
-    assert run_command(["export-onnx", str(tmp_path / "out")]) == 2
-    assert "the form 'rotated'" in capsys.readouterr().err
+@pytest.mark.parametrize("scheme", ["pca", "trellis"])
+def test_a_rotation_exports_within_rounding(tmp_path, scheme):
+    assert pack(tmp_path, X @ normal(35, 35, seed=1), "--scheme", scheme, "--bits", "2") == 0
+    assert run_command(["export-onnx", str(tmp_path / "out")]) == 0
+    store = FeatureStore(tmp_path / "out")
+    assert "rotated" in [segment.form for segment in store.codec.segments]
+    np.testing.assert_allclose(
+        served(tmp_path / "out" / "decoder.onnx", store.packed(slice(None))), store[:], atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

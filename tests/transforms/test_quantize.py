@@ -49,7 +49,7 @@ def test_quantize_takes_an_earlier_output(tmp_path, job):
     [
         ([], "no rows to fit"),
         ([pa.table({"a": [0.0, 1e39]})], "row 1, column 'a'"),
-        ([np.zeros(3)], "Arrow record batch"),
+        ([np.zeros(3)], "RecordBatch"),
     ],
 )
 def test_bad_elements_are_explained(elements, message):
