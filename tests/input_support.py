@@ -17,10 +17,10 @@ SPARK_VECTOR = pa.struct(
 
 
 @cache
-def example_class():
+def example_class(syntax="proto3"):
     """`tf.train.Example` in the protobuf runtime, from the fields that TensorFlow declares."""
     field = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax=syntax)
     feature = file.message_type.add(name="Feature")
     feature.oneof_decl.add(name="kind")
     kinds = {"Bytes": field.TYPE_BYTES, "Float": field.TYPE_FLOAT, "Int64": field.TYPE_INT64}

@@ -3,9 +3,9 @@
 import numpy as np
 from google.protobuf import unknown_fields
 from google.protobuf.message import DecodeError
-from input_support import example_class, frame, parsed
 
 from featpack.storage.tfrecord import ExampleParser, Records
+from input_support import example_class, frame, parsed
 
 
 def sized(tag, body):
@@ -43,6 +43,8 @@ def random_example(rng):
     def entry():
         key = sized(0x0A, rng.choice(["a", "b", "", "é", "long" * 40]).encode())
         parts = [key, *(sized(0x12, some(values, 2)) for _ in range(rng.choice([0, 1, 1, 1, 2])))]
+        if rng.random() < 0.2:
+            parts[1:] = [sized(0x12, sized(0x12, sized(0x0A, rng.randbytes(4))))]
         rng.shuffle(parts)
         return sized(0x0A, b"".join(parts))
 
@@ -78,7 +80,9 @@ def agrees(payload):
     try:
         message = example_class().FromString(payload)
     except DecodeError:
-        assert isinstance(ours, str), (payload, ours)
+        if not isinstance(ours, str):
+            # We skip a key that a second one in its entry replaces, even if it is not UTF-8. So does proto2.
+            example_class("proto2").FromString(payload)
         return False
     if isinstance(ours, str) and "SequenceExample" in ours:
         assert any(field.field_number == 2 for field in unknown_fields.UnknownFieldSet(message)), payload

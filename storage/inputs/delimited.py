@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -50,9 +51,9 @@ def _outside_quotes(delimiter: str) -> re.Pattern[bytes]:
 class _Table:
     """A file, read from its header on."""
 
-    def __init__(self, lines: Lines, options: InputOptions) -> None:
+    def __init__(self, file: InputFile, lines: Lines, options: InputOptions) -> None:
         csv.field_size_limit(MAX_RECORD_BYTES)
-        self.lines, self.spans_lines, self._first_row = lines, False, b""
+        self.lines, self._first_row, self._multiline = lines, b"", file.details.get("multiline", False)
         self.start = lines.position
         while not (line := lines.take()).strip(b' \t\r\n,;"') and not lines.at_end:
             self.start = lines.position
@@ -69,7 +70,7 @@ class _Table:
             names, self._first_row = [f"f{index}" for index in range(len(names))], line
         self.names = [name or f"column_{index}" for index, name in enumerate(names)]
 
-    def _reader(self, block: bytes) -> "csv._reader":
+    def _reader(self, block: bytes) -> Any:
         return csv.reader(io.StringIO(block.decode(), newline=""), delimiter=self.delimiter, skipinitialspace=True)
 
     def _closed(self, block: bytes) -> bytes:
@@ -82,21 +83,23 @@ class _Table:
             if misplaced or self.lines.at_end or self.lines.position - opened > MAX_RECORD_BYTES:
                 self.lines.fail(opened, 'opens a quote that is not closed where a field ends. Write a quote as "".')
             parts.append(self.lines.take())
-            text, self.spans_lines = b'"\n' + parts[-1], True
+            text = b'"\n' + parts[-1]
         return b"".join(parts)
 
     def blocks(self, start: int, stop: float, size: int) -> Iterator[tuple[int, bytes]]:
         """The position and text of the rows that begin in a range."""
         if self._first_row and start <= self.start < stop:
             yield self.start, self._first_row
+        while self._multiline and (ahead := start - self.lines.position) > 0 and not self.lines.at_end:
+            self._closed(self.lines.take(min(ahead, BLOCK_BYTES)))  # Only what came before tells where a row begins.
         self.lines.skip_to(start)
         while (position := self.lines.position) < stop and (block := self.lines.take(int(min(size, stop - position)))):
             whole = self._closed(block)
-            if len(whole) > len(block) and self.lines.position > stop:
+            if not self._multiline and len(whole) > len(block) and self.lines.position > stop:
                 self.lines.fail(
                     position + len(block),
                     f"is inside a quoted value of several lines, and the sample had none, so the file was split there. "
-                    f"To have it read in one piece, {LARGER_SAMPLE}.",
+                    f"To have it read in order, {LARGER_SAMPLE}.",
                 )
             yield position, whole
 
@@ -130,7 +133,7 @@ class _Table:
                     kept = filled.any(axis=0) | (fields == 1)
                     cells = cells[: width * len(kept)]
                     return cells if kept.all() else cells.filter(np.tile(kept, width)), int(kept.sum()), []
-        rows, problems = [], []
+        rows, problems = list[list[str]](), []
         for _, own in self.rows(block):
             if len(own) < width or any(field.strip() for field in own[width:]):
                 problem = (
@@ -149,23 +152,25 @@ class _Sample:
     def __init__(self, file: InputFile, options: InputOptions, budget: Budget) -> None:
         self._cells, self._budget, self.rows, self.pieces = Cells(options), budget, 0, list[Piece]()
         with open_lines(file, options) as lines:
-            table = _Table(lines, options)
+            table = _Table(file, lines, options)
             self.names, self.counts = tuple(table.names), np.zeros((len(table.names), len(Look)), np.int64)
             if not self.names:
                 return
             self._check_header(options)
-            ragged = 0
+            ragged, multiline = 0, False
             for position, block in table.blocks(0, math.inf, min(budget.bytes, 2**20)):
                 ragged += self._add(table, block)
-                table.spans_lines |= b'"' in block and any(line.count(b'"') % 2 for line in block.splitlines())
+                multiline |= b'"' in block and any(line.count(b'"') % 2 for line in block.splitlines())
                 settled = self.rows >= budget.rows and not is_undecided(self.counts).any()
                 if settled or position + len(block) >= budget.bytes:
                     break
             if 2 * ragged > self.rows:
                 raise DataError(f"most rows do not fit the header, read as {shown(list(self.names))}. {_LAYOUT_ADVICE}")
+            if multiline:
+                file.details["multiline"] = True
             if self.rows or not lines.at_end:
-                self.pieces = lines.stream.pieces(lines.position, lines.at_end, not table.spans_lines)
-            if lines.stream.plain and not table.spans_lines and not lines.at_end and is_undecided(self.counts).any():
+                self.pieces = lines.stream.pieces(lines.position, lines.at_end, not multiline)
+            if lines.stream.plain and not multiline and not lines.at_end and is_undecided(self.counts).any():
                 with suppress(DataError):  # The tail may start inside a quote. Real faults are met when it is read.
                     tail = max(file.size - min(budget.bytes, TAIL_BYTES), lines.position)
                     for _, block in table.blocks(tail, math.inf, TAIL_BYTES):
@@ -173,8 +178,9 @@ class _Sample:
 
     def _check_header(self, options: InputOptions) -> None:
         check_distinct(self.names, "the header")
-        looks = self._cells.looks(pa.array(self.names)) if any(name[-1] in "0123456789]" for name in self.names) else []
-        if not options.no_header and 2 * np.isin(looks, [Look.FRACTION, Look.VECTOR]).sum() >= len(self.names):
+        if options.no_header or not any(name[0] in "[-+.0123456789" for name in self.names):
+            return
+        if 2 * np.isin(self._cells.looks(pa.array(self.names)), [Look.FRACTION, Look.VECTOR]).sum() >= len(self.names):
             raise DataError(f"its first line, {shown(list(self.names))}, is data and not a header. Pass --no-header.")
 
     def _add(self, table: _Table, block: bytes) -> int:
@@ -221,14 +227,14 @@ class Delimited(TextFormat):
         types, ignored = settled_columns(piece.file.details["columns"])
         reader, wanted = Cells(options), set(columns)
         with open_lines(piece.file, options) as lines:
-            table = _Table(lines, options)
+            table = _Table(piece.file, lines, options)
             names, groups = Names(types).resolve(table.names), dict[pa.DataType, list[int]]()
             for index, name in enumerate(names):
                 if name not in ignored and (name in wanted or types[name] != pa.string()):
                     groups.setdefault(types[name], []).append(index)
             for _, block in table.blocks(piece.start, stop_of(piece), BLOCK_BYTES):
                 cells, rows, problems = table.cells(block)
-                arrays = {}
+                arrays: dict[str, pa.Array] = {}
                 for kind, own in groups.items() if rows else ():
                     joined = pa.concat_arrays([cells[rows * index : rows * (index + 1)] for index in own])
                     values, faults = reader.convert(joined, kind)
@@ -240,6 +246,6 @@ class Delimited(TextFormat):
 
     def row_lines(self, piece: Piece, options: InputOptions) -> Iterator[tuple[Lines, int, bytes, list[int]]]:
         with open_lines(piece.file, options) as lines:
-            table = _Table(lines, options)
+            table = _Table(piece.file, lines, options)
             for position, block in table.blocks(piece.start, stop_of(piece), TAIL_BYTES):
                 yield lines, position, block, [line for line, _ in table.rows(block)]

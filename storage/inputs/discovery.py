@@ -43,8 +43,8 @@ def find_files(paths: Sequence[str], output: str | None = None) -> list[InputFil
     `details` gets a file's partition values, and for `survey` the folder or glob that it was `found_in` and `notes`.
     """
     found: dict[str, InputFile] = {}
-    for given in _unlisted(paths):
-        for file in _files_of(given, output):
+    for own in files.each(lambda given: _files_of(given, output), list(_unlisted(paths))):
+        for file in own:
             found.setdefault(file.path, file)
     return [found[path] for path in sorted(found, key=natural_key)]
 
@@ -127,7 +127,7 @@ def _picks(steps: list[str], names: list[str]) -> bool:
 
 def _table_kind(root: str, everything: list[FileStat]) -> str | None:
     """The table format that keeps its log below the folder, or above its partition folders."""
-    top = re.sub(r"(/data)?(/[^/]*=[^/]*)*$", "", root, count=1) or root
+    top = re.sub(r"(?<![/:])(/data)?(/[^/]*=[^/]*)*$", "", root, count=1)
     for kind, (folder, marker) in _TABLES.items():
         if any(marker.search(file.path, len(root)) for file in everything):
             return kind

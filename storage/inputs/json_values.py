@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,17 +47,33 @@ class Shape:
             for item in value[:1] if set(map(type, value)) == {float} else value:
                 self.items.learn(item, depth + 1)
         elif isinstance(value, dict):
+            self._admit(value)
             for key, item in value.items():
-                (self.fields.get(key) or self.fields.setdefault(key, Shape())).learn(item, depth + 1)
-            check_column_count(len(self.fields))
+                self.fields[key].learn(item, depth + 1)
+
+    def _admit(self, keys: Collection[str]) -> None:
+        """A new key goes before the next known one, so that records which leave out their nulls keep the order."""
+        new: list[str] = []
+        before: dict[str, list[str]] = {}
+        for key in keys:
+            if key not in self.fields:
+                new.append(key)
+            elif new:
+                before[key], new = new, []
+        if before:
+            order = [name for key in self.fields for name in (*before.get(key, ()), key)]
+            self.fields = {name: self.fields.get(name) or Shape() for name in order}
+        self.fields.update((key, Shape()) for key in new)
+        check_column_count(len(self.fields))
 
     def merge(self, other: "Shape") -> None:
         self.looks |= other.looks
         if other.items:
             self.items = self.items or Shape()
             self.items.merge(other.items)
+        self._admit(other.fields)
         for key, shape in other.fields.items():
-            self.fields.setdefault(key, Shape()).merge(shape)
+            self.fields[key].merge(shape)
 
     def type(self, name: str, roles: Roles, texts: Patterns, notes: list[str]) -> pa.DataType:
         looks = self.looks - {"NoneType"}

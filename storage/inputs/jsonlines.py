@@ -67,7 +67,7 @@ def _record(line: bytes, namer: Names) -> dict[str, Any]:
         return _distinct_keys(list(zip(namer.resolve(value), value.values(), strict=True)))
     except (ValueError, RecursionError) as error:
         reason = f"{error.msg} at character {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise ValueError(f"the line is not one JSON object ({reason}).") from None
+        raise ValueError(f"the line is not one JSON object ({reason}). Skip a title with --skip-rows.") from None
 
 
 class _Sample:
@@ -83,8 +83,8 @@ class _Sample:
                     break
             if 2 * self._bad > self._rows:
                 raise DataError(
-                    f"it is not JSON Lines: for most lines, {self._first_fault} Write one object on each line "
-                    "(`jq -c '.[]'` converts an array), or skip a title with --skip-rows."
+                    f"it is not JSON Lines: for most lines, {self._first_fault} Or write one object on each line "
+                    "(`jq -c '.[]'` converts an array)."
                 )
             if self._rows or not lines.at_end:
                 self.pieces = lines.stream.pieces(lines.position, lines.at_end)

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...quantization.errors import ConfigError, DataError, did_you_mean, listing
-from ..rows import MAX_RECORD_BYTES, record_batch
+from ..rows import MAX_RECORD_BYTES, pooled, record_batch
 from .format import Batch, Findings, InputFile, Piece, TypedFormat
 from .options import InputOptions, Roles
 
@@ -51,7 +51,7 @@ class _Array:
             step *= max(block // (batch_rows * self.row_bytes), 1)
         for first in range(start, stop, step):
             count = min(step, stop - first)
-            values = np.empty(count * width, self.dtype)
+            values = pooled(self.dtype, count * width)
             if self.fortran:
                 for column, target in enumerate(values.reshape(width, count)):
                     self._fill(target, (column * self.shape[0] + first) * size)

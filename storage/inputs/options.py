@@ -44,7 +44,7 @@ class InputOptions(Options):
     """CSV: the decimal mark."""
     encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
     """CSV and JSON Lines: the text encoding."""
-    skip_rows: int = Field(0, ge=0)
+    skip_rows: int = Field(default=0, ge=0)
     """CSV and JSON Lines: lines to skip at the top of each file, such as a title."""
     no_header: bool = False
     """CSV: the first line is data. The columns are named f0, f1 and so on."""
@@ -52,13 +52,13 @@ class InputOptions(Options):
     """CSV: more spellings of a missing number, such as -999."""
     text_columns: Names = Field(default_factory=list)
     """CSV and JSON Lines: columns to read as text, whatever they look like."""
-    sample_rows: int = Field(10_000, ge=1)
+    sample_rows: int = Field(default=10_000, ge=1)
     """CSV, JSON Lines and TFRecord: rows, shared among the files, from which the columns are learnt."""
     input_schema: str | None = None
     """TFRecord: a tensorflow-metadata schema. By default, a schema.pbtxt beside the files."""
     dtype: str | None = None
     """Headerless binary: the type of the values, such as float32, bfloat16 or >f8."""
-    width: int | None = Field(None, ge=1)
+    width: int | None = Field(default=None, ge=1)
     """Headerless binary: the values in a row."""
     member: str | None = None
     """The array of an .npz file that holds the features, if it has several matrices."""
@@ -100,13 +100,13 @@ class Roles:
     sparse: tuple[str, ...] = ()
     dropped: tuple[str, ...] = ()
     implied: tuple[str, ...] = ()
-    """Those that an option such as --raw makes features when the default applies."""
+    """Those that an option such as --raw makes features when the default applies. A glob makes none."""
     binary: tuple[str, ...] = ()
     """Those of bytes that are not text, even if a sample of them passes for it."""
 
     @cached_property
     def as_feature(self) -> Patterns:
-        return Patterns(*(self.features or self.implied))
+        return Patterns(*(self.features or (name for name in self.implied if not Patterns(name).globs)))
 
     @cached_property
     def as_exact(self) -> Patterns:

@@ -1,6 +1,7 @@
 """What the formats without a schema of their own share. Their pieces are ranges of the file's unpacked bytes.
 
-A piece holds the rows that begin in its range.
+A piece holds the rows that begin in its range. Every column that is not dropped is checked in both passes, so that
+they find the same bad rows.
 """
 
 import base64
@@ -17,7 +18,7 @@ import pyarrow as pa
 from ...quantization.errors import DataError
 from ..manifest import decode_schema, encode_schema
 from ..rows import MAX_COLUMNS
-from .format import Findings, InputFile, InputFormat, Piece
+from .format import Findings, InputFile, Piece
 from .options import InputOptions, Roles
 
 LARGER_SAMPLE = "learn the columns from more rows with --sample-rows"
@@ -48,16 +49,14 @@ class Stream:
         unpacked = pa.CompressedInputStream(raw, codec) if codec else raw
         self.bytes = pa.transcoding_input_stream(unpacked, encoding, "utf-8")
 
-    def pieces(self, position: int, ended: bool, divisible: bool = True) -> list[Piece]:
+    def pieces(self, position: int, ended: bool, seekable: bool = True) -> list[Piece]:
         """The file's pieces, once a sample has read up to `position`."""
         size = self._file.size
         if not self.plain:
             size = position if ended else position * size // self._raw.tell() + 1
         self._file.details["end"] = size
-        if not divisible:
-            self._file.details["indivisible"] = True
         whole = Piece(self._file, 0, size, size, None)
-        return whole.split_evenly() if self.plain and divisible else [whole]
+        return whole.split_evenly() if self.plain and seekable else [whole]
 
 
 @contextmanager
@@ -74,13 +73,6 @@ def stop_of(piece: Piece) -> float:
 def check_column_count(count: int) -> None:
     if count > MAX_COLUMNS:
         raise DataError(f"the input has more than {MAX_COLUMNS:,} columns. Store the features as one vector.")
-
-
-class SampledFormat(InputFormat):
-    """Every column that is not dropped is checked in both passes, so that they find the same bad rows."""
-
-    def cut(self, piece: Piece, parts: int) -> list[Piece]:
-        return [piece] if piece.file.details.get("indivisible") else piece.split(parts)
 
 
 def settle(found: Findings, inputs: list[InputFile], types: dict[str, pa.DataType], roles: Roles) -> Findings:

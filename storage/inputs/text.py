@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from ...quantization.errors import DataError
 from ..rows import MAX_RECORD_BYTES
-from .format import InputFile, Piece
+from .format import InputFile, InputFormat, Piece
 from .options import InputOptions, Patterns, Roles
-from .sampled import COUNTED_BYTES, SampledFormat, Stream, open_stream
+from .sampled import COUNTED_BYTES, Stream, open_stream
 
 BLOCK_BYTES = 2**22
 TAIL_BYTES = 2**18
@@ -154,7 +154,7 @@ class _Cursor(threading.local):
     row, place = 0, ""
 
 
-class TextFormat(SampledFormat):
+class TextFormat(InputFormat):
     _cursor = _Cursor()
 
     @abstractmethod

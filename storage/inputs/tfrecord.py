@@ -13,13 +13,12 @@ from .. import files
 from ..rows import MAX_RECORD_BYTES
 from ..tfrecord import BYTES, FLOAT, INT, KIND_NAMES, ExampleParser, ExampleReader, Records, find_record, read_records
 from .discovery import natural_key
-from .format import Batch, Findings, InputFile, Piece, each_file, row_place
+from .format import Batch, Findings, InputFile, InputFormat, Piece, each_file, row_place
 from .options import InputOptions, Roles
 from .sampled import (
     COUNTED_BYTES,
     LARGER_SAMPLE,
     Budget,
-    SampledFormat,
     check_column_count,
     open_stream,
     settle,
@@ -140,7 +139,7 @@ class _Sampler:
         return keys
 
 
-class TFRecord(SampledFormat):
+class TFRecord(InputFormat):
     def survey(self, inputs: list[InputFile], options: InputOptions, roles: Roles) -> Findings:
         found, keys, groups = Findings(), dict[str, _Key](), dict[frozenset[str], list[InputFile]]()
         for file, (own, pieces) in each_file(inputs, _Sampler(Budget.shared_by(len(inputs), options))):
@@ -210,7 +209,7 @@ def _records(file: InputFile, start: int, stop: float) -> Iterator[Records]:
         if stream.plain:
             stream.bytes.seek(position)
         for records in read_records(stream.bytes, position, min(_CHUNK_BYTES, file.details["end"] + 1)):
-            own = records.between(start, min(stop, records.end))
+            own = records.between(start, int(min(stop, records.end)))
             if own.rows:
                 yield own
             if records.end >= stop:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ...quantization.errors import BadValueError
 from ..columns import is_text, is_vector, item_type
-from ..rows import WHOLE_ROW, record_batch
+from ..rows import WHOLE_ROW, pooled, record_batch
 from . import parser
 from .framing import Records, damaged_payloads
 from .parser import COUNT, KIND
@@ -45,8 +45,9 @@ class Examples:
     def __init__(self, keys: ExampleParser, records: Records) -> None:
         self.rows, self._index, self._data = records.rows, keys.index, records.data
         room = int(records.bounds[-1] - records.bounds[0]) // 2 + 1
-        self._cells = np.zeros((self.rows, len(keys.index), 4), np.int32)
-        self._runs, strangers = np.empty((room, 2), np.int32), np.empty((room, 3), np.int32)
+        self._cells = pooled(np.int32, self.rows, len(keys.index), 4)
+        self._cells.fill(0)
+        self._runs, strangers = pooled(np.int32, room, 2), pooled(np.int32, room, 3)
         status = damaged_payloads(records.data, records.bounds) * _DAMAGED
         count = parser.locate(records.data, records.bounds, *keys.table, self._cells, self._runs, strangers, status)
         self._strangers = strangers[:count]

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ...quantization.errors import DataError
 from ...quantization.jit import address_of, copy_bytes, frozen, i64, kernel
-from ..rows import MAX_RECORD_BYTES
+from ..rows import MAX_RECORD_BYTES, pooled
 from .crc import masked_crc, word_at
 
 HEADER, OVERHEAD = 12, 16
@@ -47,7 +47,7 @@ def read_records(stream: pa.NativeFile, position: int = 0, chunk: int = 2**22) -
     rest, needed = np.zeros(0, np.uint8), 0
     while True:
         # Memory grows only as fast as bytes arrive, so a false length allocates nothing.
-        data = np.empty(len(rest) + max(chunk, min(needed - len(rest), len(rest))), np.uint8)
+        data = pooled(np.uint8, len(rest) + max(chunk, min(needed - len(rest), len(rest))))
         data[: len(rest)] = rest
         got = stream.readinto(data[len(rest) :])
         if not got:

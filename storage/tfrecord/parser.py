@@ -1,12 +1,13 @@
 """Kernels that parse `tf.train.Example` as protobuf does. Every read is checked against its message's end.
 
 `locate` validates the records and notes where each key's values lie, as runs: ranges of the data that hold packed
-floats, varints or one bytes value. `gather` then copies the runs of some keys.
+floats, varints or one bytes value. `gather` then copies the runs of some keys. The helpers take the data's address,
+`base`: an array argument would cost two atomic reference counts a call.
 """
 
 import numpy as np
 
-from ...quantization.jit import address_of, copy_bytes, i64, kernel
+from ...quantization.jit import address_of, byte_at, copy_bytes, i64, kernel
 from .framing import HEADER
 from .wire import BYTES, FLOAT, INT
 
@@ -19,11 +20,11 @@ _MAX_GROUP_DEPTH = 90
 
 
 @kernel
-def _varint(data: np.ndarray, at: int, end: int, longest: int) -> tuple[int, int]:
+def _varint(base: int, at: int, end: int, longest: int) -> tuple[int, int]:
     """The value and the place after it, which is -1 if there is no varint of at most `longest` bytes."""
     value = 0
     for k in range(min(longest, end - at)):
-        byte = i64(data[at + k])
+        byte = byte_at(base + at + k)
         value |= (byte & 127) << (7 * k)
         if byte < 128:
             return value, at + k + 1
@@ -31,15 +32,15 @@ def _varint(data: np.ndarray, at: int, end: int, longest: int) -> tuple[int, int
 
 
 @kernel
-def _flat_field(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
-    tag, at = _varint(data, at, end, 5)
+def _flat_field(base: int, at: int, end: int) -> tuple[int, int, int]:
+    tag, at = _varint(base, at, end, 5)
     if at < 0 or not 8 <= tag < 2**32 or tag & 7 > _FIXED32:
         return -1, 0, 0
     wire, stop = tag & 7, at
     if wire == _VARINT:
-        stop = _varint(data, at, end, 10)[1]
+        stop = _varint(base, at, end, 10)[1]
     elif wire == _SIZED:
-        length, at = _varint(data, at, end, 5)
+        length, at = _varint(base, at, end, 5)
         stop = at + length if at >= 0 else -1
     elif wire in (_FIXED32, _FIXED64):
         stop += 4 if wire == _FIXED32 else 8
@@ -47,15 +48,15 @@ def _flat_field(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
 
 
 @kernel
-def _any_field(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
-    tag, start, stop = _flat_field(data, at, end)
+def _any_field(base: int, at: int, end: int) -> tuple[int, int, int]:
+    tag, start, stop = _flat_field(base, at, end)
     if tag < 0 or tag & 7 == _END_GROUP:
         return -1, 0, 0
     if tag & 7 == _GROUP:
         closing, depth = np.empty(_MAX_GROUP_DEPTH, np.int64), 1
         closing[0] = tag + 1
         while depth:
-            inner, _, stop = _flat_field(data, stop, end)
+            inner, _, stop = _flat_field(base, stop, end)
             if inner < 0 or (inner & 7 == _END_GROUP and inner != closing[depth - 1]) or depth == _MAX_GROUP_DEPTH:
                 return -1, 0, 0
             if inner & 7 == _GROUP:
@@ -65,10 +66,10 @@ def _any_field(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
 
 
 @kernel
-def _short_field(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
+def _short_field(base: int, at: int, end: int) -> tuple[int, int, int]:
     """The common case of a field, small enough to be inlined: a one-byte tag and a length of one or two bytes."""
     if at + 2 < end:
-        tag, low, high = i64(data[np.uint64(at)]), i64(data[np.uint64(at + 1)]), i64(data[np.uint64(at + 2)])
+        tag, low, high = byte_at(base + at), byte_at(base + at + 1), byte_at(base + at + 2)
         start, length = (at + 2, low) if low < 128 else (at + 3, low - 128 + (high << 7))
         if tag & 135 == _SIZED and tag >= 8 and length < 2**14 and start + length <= end:
             return tag, start, start + length
@@ -76,10 +77,25 @@ def _short_field(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
 
 
 @kernel
-def _hash_key(data: np.ndarray, start: int, stop: int) -> int:
+def _is_one_float(base: int, start: int, stop: int) -> bool:
+    """Whether a map entry is a short key and then one packed float. Tables of scalars are made of little else."""
+    if (
+        not 12 <= stop - start < 140
+        or byte_at(base + start) != _FIRST
+        or byte_at(base + start + 1) != stop - start - 12
+    ):
+        return False
+    headers = 0
+    for k in range(6):
+        headers |= byte_at(base + stop + (k - 10)) << (8 * k)
+    return headers == 0x04_0A_06_12_08_12
+
+
+@kernel
+def _hash_key(base: int, start: int, stop: int) -> int:
     value = 0
     for at in range(start, stop):
-        value = ((value ^ i64(data[at])) * 0x01000193) & 0xFFFFFFFF
+        value = ((value ^ byte_at(base + at)) * 0x01000193) & 0xFFFFFFFF
     return value ^ (value >> 15)
 
 
@@ -88,7 +104,7 @@ def key_slots(names: np.ndarray, offsets: np.ndarray, capacity: int) -> np.ndarr
     """An open-addressing table of the keys' indices, with -1 where empty. `capacity` is a power of two."""
     slots = np.full(capacity, -1, np.int64)
     for key in range(len(offsets) - 1):
-        slot = _hash_key(names, offsets[key], offsets[key + 1]) & (capacity - 1)
+        slot = _hash_key(address_of(names), offsets[key], offsets[key + 1]) & (capacity - 1)
         while slots[slot] >= 0:
             slot = (slot + 1) & (capacity - 1)
         slots[slot] = key
@@ -96,11 +112,11 @@ def key_slots(names: np.ndarray, offsets: np.ndarray, capacity: int) -> np.ndarr
 
 
 @kernel
-def _is_key(data: np.ndarray, start: int, stop: int, names: np.ndarray, first: int, last: int) -> bool:
+def _is_key(base: int, start: int, stop: int, names: int, first: int, last: int) -> bool:
     if last - first != stop - start:
         return False
     for k in range(stop - start):  # noqa: SIM110
-        if data[np.uint64(start + k)] != names[np.uint64(first + k)]:
+        if byte_at(base + start + k) != byte_at(names + first + k):
             return False
     return True
 
@@ -122,6 +138,7 @@ def locate(
     A run or a stranger takes at least two bytes of a record, which bounds the two arrays.
     """
     used, unknown = 1, 0  # No run has the index 0, so that only an absent key has a cell of zeros.
+    base, known = address_of(data), address_of(names)
     follows = np.zeros(len(offsets), np.int64)  # Writers mostly repeat their order of keys, which saves the hash.
     for row in range(len(bounds) - 1):
         at, end = bounds[row] + HEADER, bounds[row + 1] - 4
@@ -137,12 +154,12 @@ def locate(
                 if level == 2:
                     key = follows[previous]
                     if len(offsets) == 1 or not _is_key(
-                        data, key_start, key_stop, names, offsets[key], offsets[key + 1]
+                        base, key_start, key_stop, known, offsets[key], offsets[key + 1]
                     ):
-                        slot = _hash_key(data, key_start, key_stop) & (len(slots) - 1)
+                        slot = _hash_key(base, key_start, key_stop) & (len(slots) - 1)
                         key = slots[slot]
                         while key >= 0 and not _is_key(
-                            data, key_start, key_stop, names, offsets[key], offsets[key + 1]
+                            base, key_start, key_stop, known, offsets[key], offsets[key + 1]
                         ):
                             slot = (slot + 1) & (len(slots) - 1)
                             key = slots[slot]
@@ -156,9 +173,9 @@ def locate(
                 level -= 1
                 limit = end if level == 0 else features_end if level == 1 else entry_end if level == 2 else feature_end
                 continue
-            tag, start, stop = _short_field(data, at, limit)
+            tag, start, stop = _short_field(base, at, limit)
             if tag < 0:
-                tag, start, stop = _any_field(data, at, limit)
+                tag, start, stop = _any_field(base, at, limit)
             at = stop
             if tag < 0:
                 state = MALFORMED
@@ -172,7 +189,7 @@ def locate(
                 elif kind == INT and tag in (_FIRST, 8 + _VARINT):
                     values, place = 0, start
                     while 0 <= place < stop:
-                        place = _varint(data, place, stop, 10)[1]
+                        place = _varint(base, place, stop, 10)[1]
                         values += 1
                     state = MALFORMED if place < 0 else PARSED
                 if values > 0:
@@ -192,7 +209,13 @@ def locate(
             elif level == 1:
                 if tag == _FIRST:
                     key_start = key_stop = kind = count = 0
-                    level, at, limit, entry_end, first_run = 2, start, stop, stop, used
+                    level, limit, entry_end, first_run = 2, stop, stop, used
+                    if _is_one_float(base, start, stop):
+                        key_start, key_stop, kind, count = start + 2, stop - 10, FLOAT, 1
+                        runs[used, 0], runs[used, 1] = stop - 4, stop
+                        used += 1
+                    else:
+                        at = start
             elif tag == _FIRST:
                 level, at, limit, features_end = 1, start, stop, stop
             elif tag == _SECOND and stop > start:
@@ -235,7 +258,7 @@ def gather(
     marks: np.ndarray,
 ) -> None:
     """Copy each key's values to `out` from its place on, and note in `ends`, from its mark on, where bytes end."""
-    source, target = address_of(data), address_of(out)
+    base, target = address_of(data), address_of(out)
     for row in range(len(cells)):
         for column in range(len(keys)):
             key, place = keys[column], places[column]
@@ -244,15 +267,15 @@ def gather(
                 start, stop = i64(runs[run, 0]), i64(runs[run, 1])
                 if kind == INT:
                     while start < stop:
-                        value, start = _varint(data, start, stop, 10)
+                        value, start = _varint(base, start, stop, 10)
                         for k in range(8):
                             out[np.uint64(place + k)] = (value >> (8 * k)) & 255
                         place += 8
                     continue
                 if stop - start == 4:
-                    copy_bytes(target + place, source + start, 4)
+                    copy_bytes(target + place, base + start, 4)
                 else:
-                    copy_bytes(target + place, source + start, stop - start)
+                    copy_bytes(target + place, base + start, stop - start)
                 place += stop - start
                 if kind == BYTES:
                     ends[marks[column]] = place

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from input_support import SPARK_VECTOR, parsed, payloads, put, tfrecord
 
 from featpack.pipeline import Config, run
 from featpack.quantization import ConfigError, DataError, fit
 from featpack.storage import Output, RowStore
+from input_support import SPARK_VECTOR, parsed, payloads, put, tfrecord
 from support import SHARED, normal, same_bits, shared, vectors
 
 X = normal(200, 5) * (normal(200, 5, seed=1) > -0.5)

@@ -4,12 +4,12 @@ import json
 import numpy as np
 import pytest
 import torch
-from input_support import parsed, payloads, put, tfrecord
 
 from featpack.pipeline import Config, run
 from featpack.quantization import ConfigError, DataError
 from featpack.reader import FeatureStore
 from featpack.reader.gigl_folder import GiglDataset
+from input_support import parsed, payloads, put, tfrecord
 from support import normal, vectors, write_shards
 
 KEY = "node_packed_features"

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from input_support import SPARK_VECTOR, put, read
 
 from featpack.quantization import ConfigError, DataError
 from featpack.storage import files
 from featpack.storage.inputs import InputOptions, Roles, find_files, read_piece, survey
+from input_support import SPARK_VECTOR, put, read
 from support import normal, vectors
 
 X = normal(130, 3)
@@ -56,7 +56,7 @@ def test_nothing_that_could_be_data_is_skipped_in_silence(tmp_path):
         read(tmp_path)
     assert read([tmp_path / "a.parquet", other]).columns == {"a": [1, 2]}
     other.rename(tmp_path / "part-1")
-    with pytest.raises(DataError, match="part-1: .*--input-format"):
+    with pytest.raises(DataError, match=r"part-1: .*--input-format"):
         read(tmp_path)
     assert read(tmp_path / "part-1", input_format="csv").columns == {"a": [2]}
 
@@ -193,7 +193,7 @@ def test_any_cut_gives_the_same_rows(tmp_path, write, parts):
 @pytest.mark.parametrize("lost", [8, 300])
 def test_a_cut_file_is_an_error(tmp_path, write, lost):
     path = write(tmp_path / "data", {"x": vectors(X)})
-    with pytest.raises(DataError, match="data.* cut short"):
+    with pytest.raises(DataError, match=r"data.* cut short"):
         read(put(path, path.read_bytes()[:-lost]))
 
 
@@ -227,7 +227,7 @@ def test_a_saved_hugging_face_data_set(tmp_path):
     put(tmp_path / "dataset_info.json", '{"features": {}}')
     assert np.array_equal(read(tmp_path).matrix(), X)
     (tmp_path / "data-00000-of-00001.arrow").unlink()
-    with pytest.raises(DataError, match="state.json lists it"):
+    with pytest.raises(DataError, match=r"state.json lists it"):
         read(tmp_path)
 
 

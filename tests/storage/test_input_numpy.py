@@ -3,9 +3,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from input_support import put, read
 
 from featpack.quantization import ConfigError, DataError
+from input_support import put, read
 from support import normal
 
 X = normal(130, 6).astype(np.float16)

@@ -3,10 +3,10 @@ import json
 
 import pyarrow as pa
 import pytest
-from input_support import put, read
 
 from featpack.quantization import ConfigError, DataError
 from featpack.storage.inputs import InputOptions
+from input_support import put, read
 
 CLEAN = 'id,a,v,name\n007,0.5,"[0.1, 0.2]",NA\n8,,"[3, 4e1]",é b\n9,2,,\n'
 COLUMNS = {"id": ["007", "8", "9"], "a": [0.5, None, 2], "v": [[0.1, 0.2], [3, 40], None], "name": ["NA", "é b", None]}
@@ -138,11 +138,11 @@ def test_a_feature_that_looks_like_integers_until_late(tmp_path, name, head, lin
     assert f"line {30_001 + bool(head)}," in problem and "--features" in problem
 
 
-def test_quoted_line_ends_are_one_row_and_keep_the_file_whole(tmp_path):
+def test_quoted_line_ends_are_one_row_wherever_the_file_is_cut(tmp_path):
     path = put(tmp_path / "a.csv", "t,a\n" + '"one\n2,""3""",0.5\n5" disk,1\n' * 5000 + "x,oops\n")
     got = read(path, parts=5, sample_rows=1, batch_rows=9999)
-    assert (got.pieces, got.columns["t"][:-1]) == (1, ['one\n2,"3"', '5" disk'] * 5000)
-    assert "line 15002 (row 10000," in got.problems[0]
+    assert (got.pieces, got.columns["t"][:-1]) == (5, ['one\n2,"3"', '5" disk'] * 5000)
+    assert "line 15002," in got.problems[0]
 
 
 def test_a_split_inside_a_quote_that_the_sample_missed_is_an_error(tmp_path):
@@ -244,6 +244,12 @@ def test_json_objects_give_dotted_columns_and_a_late_key_is_reported(tmp_path):
     assert got.table[:1].to_pylist() == [{"user.age": 1.5, "user.tags": ["a"], "meta": {"n": 1}}]
     assert len(got.problems) == 1 and "line 3001" in got.problems[0] and "new: the sample" in got.problems[0]
     assert read(path, batch_rows=9999).columns["new"][3000] == 1
+
+
+def test_records_that_leave_out_their_nulls_keep_the_order_of_keys(tmp_path):
+    put(tmp_path / "1.jsonl", '{"c": 1}\n{"b": 1, "c": 1, "d": 1}\n')
+    put(tmp_path / "2.jsonl", '{"a": 1, "b": 1}\n')
+    assert read(tmp_path).table.column_names == ["a", "b", "c", "d"]
 
 
 @pytest.mark.parametrize("indent", [None, 1])

@@ -7,19 +7,18 @@ import random
 import struct
 import subprocess
 import sys
-import tracemalloc
 import zlib
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from input_support import example, frame, masked_crc, parsed, payloads, put, read, tfrecord
 from tfrecord_oracle import agrees, mutated, random_example, sized
 
 from featpack.quantization import ConfigError, DataError
 from featpack.storage.shards import Stamp, shard_format
 from featpack.storage.tfrecord import read_records, write_examples
 from featpack.storage.tfrecord.framing import frame as frame_all
+from input_support import example, frame, masked_crc, parsed, payloads, put, read, tfrecord
 from support import ROOT, shared
 
 ROWS = [{"id": i, "x": [i + 0.5, -1.0], "name": f"é{i}"} for i in range(300)]
@@ -103,15 +102,12 @@ def test_a_damaged_length_breaks_the_file_and_a_damaged_payload_its_row(tmp_path
 
 
 @pytest.mark.parametrize(("length", "message"), [(2**26, "cut short"), (2**26 + 1, "64 MiB"), (2**63 + 5, "64 MiB")])
-def test_a_false_length_allocates_nothing(length, message):
-    header = struct.pack("<Q", length)
-    list(read_records(pa.BufferReader(frame(b""))))
-    tracemalloc.start()
+def test_a_false_length_allocates_nothing(length, message, monkeypatch):
+    header, sizes, allocate = struct.pack("<Q", length), [], pa.allocate_buffer
+    monkeypatch.setattr(pa, "allocate_buffer", lambda size: sizes.append(size) or allocate(size))
     with pytest.raises(DataError, match=message):
         list(read_records(pa.BufferReader(header + masked_crc(header) + b"abc"), chunk=1000))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 10**6
+    assert max(sizes) < 2000
 
 
 def test_absent_keys_are_missing(tmp_path):
