@@ -12,9 +12,9 @@ import numpy as np
 
 from .errors import BadValueError, DataError
 from .forms import Mask, Raw, Segment
-from .jit import frozen, kernel
+from .jit import frozen
 from .matrix import float_matrix, output_array
-from .memory import row_addresses, row_major, scatter_columns
+from .memory import has_nan, row_addresses, row_major, scatter_columns
 from .plain import Plain, checked_array, split_arrays
 
 _CHUNK_VALUES = 2**18
@@ -89,7 +89,9 @@ class Codec(Plain):
         return out
 
     def _encode_chunk(self, x: np.ndarray, out: np.ndarray) -> None:
-        x, complete = self._resolve_missing(x) if _has_nan(x.reshape(-1)) else (x, x)
+        if self._whole == [True] and out.flags.c_contiguous and self.segments[0].encode_if_complete(x, out):
+            return
+        x, complete = self._resolve_missing(x) if has_nan(x) else (x, x)
         for segment, span, whole in zip(self.segments, self.spans, self._whole, strict=True):
             values, target = x if isinstance(segment, Mask) else complete, out[:, span]
             packed = target if target.flags.c_contiguous else np.empty(target.shape, np.uint8)
@@ -186,11 +188,3 @@ def digest(plain: Mapping[str, Any]) -> str:
     for name, array in sorted(arrays.items()):
         hasher.update(f"{name} {array.dtype.str} {array.shape}".encode() + array.tobytes())
     return hasher.hexdigest()[:32]
-
-
-@kernel
-def _has_nan(values: np.ndarray) -> bool:
-    found = False
-    for i in range(len(values)):
-        found |= values[i] != values[i]
-    return found

@@ -91,9 +91,23 @@ def scatter_columns(values: np.ndarray, columns: np.ndarray, out: np.ndarray) ->
             out[i, np.uint64(columns[j])] = values[i, j]
 
 
+def has_nan(x: np.ndarray) -> bool:
+    """For a C-contiguous matrix."""
+    return bool(_has_nan(x.reshape(-1)))
+
+
+@kernel
+def _has_nan(values: np.ndarray) -> bool:
+    found = False
+    for i in range(len(values)):
+        found |= values[i] != values[i]
+    return found
+
+
 def row_addresses(packed: np.ndarray) -> np.ndarray:
     """The address of each row of a C-contiguous uint8 matrix."""
-    return packed.ctypes.data + np.arange(len(packed), dtype=np.int64) * packed.shape[1]
+    start, step = packed.ctypes.data, max(packed.shape[1], 1)
+    return np.arange(start, start + len(packed) * step, step, dtype=np.int64)
 
 
 @kernel

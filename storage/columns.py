@@ -123,6 +123,13 @@ def to_matrix(arrays: Sequence[pa.Array], layout: Layout, rows: int) -> tuple[np
     return np.concatenate(parts, axis=1, out=x) if parts else x, problems
 
 
+def batch_matrix(batch: pa.RecordBatch, layout: Layout) -> tuple[np.ndarray, list[BadValueError]]:
+    """`to_matrix` of a batch that has just the layout's columns. Float32 scalars take one call instead of one each."""
+    if len(layout.columns) == layout.width > 1 and len(batch) and set(batch.schema.types) == {pa.float32()}:
+        return batch.to_tensor(null_to_nan=True, row_major=False).to_numpy(), []
+    return to_matrix(batch.columns, layout, len(batch))
+
+
 def to_labels(array: pa.Array) -> Labels:
     """The classes of a label column. Null and NaN are no class."""
     array = plain_array(array)

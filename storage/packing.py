@@ -12,10 +12,11 @@ from ..quantization.classes import Labels
 from ..quantization.codec import Codec
 from ..quantization.errors import BadValueError, ConfigError, DataError
 from ..quantization.fitting import fit_statistics, new_collector
+from ..quantization.memory import row_major
 from ..quantization.options import FitOptions
 from ..quantization.scheme import get_scheme
 from ..quantization.statistics import Statistics, StatisticsCollector
-from .columns import to_labels, to_matrix
+from .columns import batch_matrix, to_labels
 from .fit import Fit
 from .roles import TableSpec
 from .shards import packed_array
@@ -65,7 +66,8 @@ class RowParser:
 
     def _convert(self, data: pa.RecordBatch) -> tuple[Rows, list[BadValueError]]:
         spec = self._spec
-        x, problems = to_matrix(data.select(list(spec.layout.spans)).columns, spec.layout, len(data))
+        x, problems = batch_matrix(data.select(list(spec.layout.spans)), spec.layout)
+        x = row_major(x) if self._fit else x  # Once, for all the steps of pass 2.
         sparse = [read_sparse(data, name, self._sizes.get(name)) for name in spec.sparse]
         problems += [problem for _, own in sparse for problem in own]
         labels = to_labels(data.column(spec.label)) if spec.label else None

@@ -9,11 +9,13 @@ from llvmlite import ir
 from numba.core import types
 
 from ..bitpack import BitLayout, BitOrder
-from ..jit import FLOATS, I8, I32, INTS, LANES, address_of, byte_at, intrinsic, kernel, load, splat, store
+from ..jit import FLOATS, I8, I32, INTS, LANES, address_of, byte_at, intrinsic, kernel, load, prefetch, splat, store
 from ..memory import prefetch_row
 from ..plain import checked_array
 from ..thresholds import Thresholds
 from .segment import Segment
+
+_PREFETCH_BYTES = 4096  # The processor's own prefetcher stops at each page boundary.
 
 
 @dataclass(eq=False)
@@ -60,12 +62,20 @@ class Affine(Segment):
         return self.layout.size
 
     def encode(self, x: np.ndarray, out: np.ndarray) -> None:
+        if not self.thresholds:
+            self.encode_if_complete(x, out)
+            return
         codes = self.layout.blank_codes(len(x))
-        if self.thresholds:
-            self.thresholds.apply(x, self.layout.bits, codes)
-        else:
-            _round(x, self.offset, self._inverse, self.zero, np.float32(2**self.bits - 1), codes)
+        self.thresholds.apply(x, self.layout.bits, codes)
         self.layout.pack(codes, out)
+
+    def encode_if_complete(self, x: np.ndarray, out: np.ndarray) -> bool:
+        if self.thresholds:
+            return super().encode_if_complete(x, out)
+        codes = self.layout.blank_codes(len(x))
+        missing = _round(x, self.offset, self._inverse, self.zero, np.float32(2**self.bits - 1), codes)
+        self.layout.pack(codes, out)
+        return not missing
 
     def decode(self, addresses: np.ndarray, out: np.ndarray) -> None:
         _decode(addresses, self.size, self.bits, self.flip, self._shifts, self._parameters, out)
@@ -90,12 +100,19 @@ class Affine(Segment):
 @kernel
 def _round(
     x: np.ndarray, offset: np.ndarray, inverse: np.ndarray, zero: np.ndarray, top: float, out: np.ndarray
-) -> None:
+) -> bool:
+    """Returns whether it met a NaN."""
+    largest = np.int32(0)
     for i in range(len(x)):
+        ahead = address_of(x) + 4 * len(offset) * i + _PREFETCH_BYTES
+        for line in range(ahead, ahead + 4 * len(offset), 64):
+            prefetch(line)
         for j in range(len(offset)):
+            largest = max(largest, np.int32(np.float32(x[i, j]).view(np.int32) & 0x7FFFFFFF))
             position = np.rint((x[i, j] - offset[j]) * inverse[j]) + zero[j]
             position = position if position > np.float32(0) else np.float32(0)  # Also takes infinity times 0.
             out[i, j] = np.int32(position if position < top else top)
+    return bool(largest > 0x7F800000)
 
 
 def _store_values(builder: Any, codes: Any, flip: Any, parameters: Any, stride: Any, target: Any) -> None:

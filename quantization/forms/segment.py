@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..errors import DataError
+from ..memory import has_nan
 from ..plain import Plain, checked_array
 
 
@@ -38,6 +39,13 @@ class Segment(Plain, ABC):
     @abstractmethod
     def encode(self, x: np.ndarray, out: np.ndarray) -> None:
         """Pack `x`, which holds NaN only for the raw and mask forms. May raise `BadValueError`."""
+
+    def encode_if_complete(self, x: np.ndarray, out: np.ndarray) -> bool:
+        """`encode`, unless `x` holds a NaN. A form that can notice one as it goes saves a pass over the values."""
+        if has_nan(x):
+            return False
+        self.encode(x, out)
+        return True
 
     @abstractmethod
     def decode(self, addresses: np.ndarray, out: np.ndarray) -> None:
