@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
@@ -42,7 +43,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
         own = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         own.set_defaults(main=module.main, takes_config=False)
         module.add_arguments(own)
-    arguments, arguments.rest = parser.parse_known_args(words)
+    arguments, rest = parser.parse_known_args(words)
+    arguments.rest = rest
     for word in () if arguments.takes_config else arguments.rest:
         raise ConfigError(f"unknown option {word}.{did_you_mean(word.split('=')[0], own._option_string_actions)}")
     return arguments
@@ -98,6 +100,7 @@ def _set_up_log(verbose: bool) -> None:
         logging.basicConfig(level=logging.INFO)
         return
     logging.root.addHandler(logging.NullHandler())
+    warnings.filterwarnings("ignore", module=r"(apache_beam|google|grpc)\b")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     threading.excepthook = lambda _: None  # A runner's threads fail loudly when their job ends under them.
 

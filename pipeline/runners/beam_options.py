@@ -61,7 +61,7 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     from apache_beam.options.pipeline_options import _CommaSeparatedListAction
 
-    parser, values = _beam_parser(), {}
+    parser, values = _beam_parser(), dict[str, Any]()
     by_flag = {flag.lstrip("-"): action for flag, action in parser._option_string_actions.items()}
     by_name = {action.dest: action for action in parser._actions}
     for key, value in given.items():

@@ -52,7 +52,7 @@ class RemoteJob:
             _own_job_server(target.runner, stack)
             address = options.get("job_endpoint") or target.flink_master
             if address and address != "embed" and target.starts:
-                _await_server(address, options.get("job_server_timeout", _CONNECT_SECONDS))
+                _await_server(address, target.options.get("job_server_timeout", _CONNECT_SECONDS))
         self._result = start(transform_of(self._job, self._marker), target.runner, options)
         if not target.starts:
             return None

@@ -42,8 +42,8 @@ def _settings(folder, rest_port, rpc_port):
         "task.heap.size": "512m",
         "task.off-heap.size": "128m",
         "managed.size": "128m",
-        "network.min": "64m",
-        "network.max": "64m",
+        "network.min": "128m",
+        "network.max": "128m",
         "jvm-metaspace.size": "256m",
         "jvm-overhead.min": "192m",
         "jvm-overhead.max": "192m",
@@ -56,6 +56,7 @@ def _settings(folder, rest_port, rpc_port):
         "rest.port": rest_port,
         "jobmanager.rpc.port": rpc_port,
         "taskmanager.cpu.cores": 1,
+        "taskmanager.network.sort-shuffle.min-buffers": 32,  # At the default of 512, a restart runs out of them.
         "taskmanager.numberOfTaskSlots": SLOTS_EACH,
         "taskmanager.load-balance.mode": "SLOTS",
         "restart-strategy.type": "fixed-delay",
