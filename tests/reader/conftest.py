@@ -1,4 +1,5 @@
 import pytest
+
 import training_support
 
 

@@ -2,11 +2,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from training_support import pack
 
 from featpack.pipeline.cli import run_command
 from featpack.storage import Output, RowStore, export
 from support import normal, vectors
+from training_support import pack
 
 
 def exported(output, path, *flags):

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from training_support import BUYS, EDGE, FOLLOWS, NODE, SUITS, node_table, pack_homogeneous, pack_tables
 
 from featpack.pipeline.cli import run_command
 from featpack.quantization import ConfigError, DataError
 from featpack.reader import EgoCollator, PackedFeature, PackedGraph, SubgraphCollator
 from featpack.storage import DuplicateIdError, Output
 from featpack.storage.graph import UnknownNodeError
+from training_support import BUYS, EDGE, FOLLOWS, NODE, SUITS, node_table, pack_homogeneous, pack_tables
 
 
 def test_each_table_has_its_own_codec_and_exact_endpoints(heterogeneous):

@@ -6,19 +6,11 @@ from torch_geometric.data import Data
 from torch_geometric.loader import NodeLoader, RandomNodeLoader
 from torch_geometric.sampler import BaseSampler, SamplerOutput
 from torch_geometric.transforms import ToUndirected
-from training_support import (
-    BUY,
-    BUYS_TYPE,
-    EDGE,
-    FOLLOWS,
-    NODE,
-    check_heterogeneous,
-    check_homogeneous,
-)
 
 from featpack.quantization import ConfigError, DataError
 from featpack.reader import PackedGraph
 from featpack.reader.pyg import FillFeatures, stores, structure
+from training_support import BUY, BUYS_TYPE, EDGE, FOLLOWS, NODE, check_heterogeneous, check_homogeneous
 
 
 def test_the_feature_store_serves_nodes_by_row_and_edges_by_edge_id(homogeneous, heterogeneous):

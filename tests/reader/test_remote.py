@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from store_support import gcs_server, make_bucket, pointing_at, s3_server, upload
 from torch.utils.data import DataLoader
-from training_support import ids_of
 
 from featpack.pipeline.cli import run_command
 from featpack.reader import FeatureStore, PackedDataset
 from featpack.storage.files import read_bytes
+from store_support import gcs_server, make_bucket, pointing_at, s3_server, upload
+from training_support import ids_of
 
 pytestmark = pytest.mark.runners
 

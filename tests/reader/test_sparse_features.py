@@ -3,10 +3,10 @@ import pyarrow as pa
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from training_support import pack, pack_tables
 
 from featpack.reader import FeatureStore, PackedDataset, PackedGraph, SubgraphCollator
 from featpack.reader.pyg import FillFeatures, structure
+from training_support import pack, pack_tables
 
 ROWS, SIZE = 200, 50_000_000
 _RNG = np.random.default_rng(0)

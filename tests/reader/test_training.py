@@ -11,11 +11,11 @@ import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from training_support import ids_of, pack, pack_numbered
 
 from featpack.reader import FeatureStore, PackedDataset
 from featpack.storage import RowStore
 from support import ROOT, normal, shared, vectors
+from training_support import ids_of, pack, pack_numbered
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

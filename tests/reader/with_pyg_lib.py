@@ -3,10 +3,10 @@
 import pytest
 import torch
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
-from training_support import BUYS_TYPE, check_heterogeneous, check_homogeneous
 
 from featpack.reader import PackedGraph
 from featpack.reader.pyg import FillFeatures, stores, structure
+from training_support import BUYS_TYPE, check_heterogeneous, check_homogeneous
 
 
 @pytest.mark.parametrize("source", [stores, structure])
