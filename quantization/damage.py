@@ -49,11 +49,23 @@ class Damage(Summary):
         )
 
 
+def _zero_levels(codec: Codec) -> np.ndarray:
+    """What zero decodes to in each feature, or NaN where the levels end more than a step short of it."""
+    decoded = codec.decode(codec.encode(np.zeros((1, codec.width), np.float32)))[0]
+    for feature, levels in enumerate(codec.levels()):
+        if levels is None:
+            decoded[feature] = 0
+        elif 2 * abs(float(decoded[feature])) > np.abs(levels[levels != decoded[feature]]).min(initial=np.inf) and (
+            levels.min() > 0 or levels.max() < 0
+        ):
+            decoded[feature] = np.nan
+    return decoded
+
+
 class DamageMeter:
     def __init__(self, layout: Layout, codec: Codec) -> None:
         self._codec, self._vectors = codec, layout.vectors
-        has_levels = np.array([levels is not None for levels in codec.levels()])
-        self._zero = codec.decode(codec.encode(np.zeros((1, codec.width), np.float32)))[0] * has_levels
+        self._zero = _zero_levels(codec)
         self._error = np.zeros(codec.width)
         self._counts = np.zeros((2, codec.width), np.int64)
         self._cosines = np.zeros((2, len(self._vectors)))

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from ..quantization.errors import ConfigError, did_you_mean, listing
 from ..storage import Output, RowStore, files
+from ..storage.shapes import passed_through, table_shapes
 from ..storage.streaming import RowStream
-from ..storage.survey import passed_through, table_shapes
 from .batches import SparseFeature
 from .dequantizer import Dequantizer, fit_dequantizer
 from .order import EpochOrder, Remainder, Share

@@ -19,8 +19,8 @@ from ..storage import files
 from ..storage.columns import is_fractional, to_matrix
 from ..storage.gigl_output import ENTRY_FILE, SCHEMA_FILE
 from ..storage.inputs import Batch, InputOptions, Roles, find_files, place_of, read_piece, survey
+from ..storage.shapes import regular_shapes
 from ..storage.shards import packed_matrix
-from ..storage.survey import regular_shapes
 from .gigl import GiglDequantizer
 from .tensors import column_values, whole_number
 

@@ -14,8 +14,8 @@ from ..quantization import ConfigError
 from ..quantization.memory import gather_bytes
 from ..storage import Output, RowStore
 from ..storage.rowstore import Duplicates, as_rows, check_rows
+from ..storage.shapes import Shapes, passed_through, table_shapes
 from ..storage.shards import packed_matrix
-from ..storage.survey import Shapes, passed_through, table_shapes
 from .batches import SparseFeature
 from .dequantizer import Dequantizer, fit_dequantizer
 from .tensors import Fill, Values, column_values, device_and_dtype, on_host, whole_number

@@ -9,7 +9,9 @@ from .errors import (
     ShardError,
     UnknownIdError,
 )
+from .export import IdGapError, export_packed
 from .fit import Fit
+from .graph import UnknownNodeError
 from .manifest import Manifest
 from .onnx_export import onnx_decoder
 from .output import Output, load_fit
@@ -20,6 +22,7 @@ __all__ = [
     "Fit",
     "FitMismatchError",
     "FormatVersionError",
+    "IdGapError",
     "Manifest",
     "ManifestError",
     "Output",
@@ -27,6 +30,8 @@ __all__ = [
     "RowStore",
     "ShardError",
     "UnknownIdError",
+    "UnknownNodeError",
+    "export_packed",
     "load_fit",
     "onnx_decoder",
 ]

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from .output import Output, OutputTable
+from .shapes import passed_through
 
 
 def describe(output: Output, table: str | None = None, *, run: str | None = None) -> dict[str, Any]:
@@ -28,7 +29,6 @@ def _describe_table(table: OutputTable, run_name: str | None) -> dict[str, Any]:
         if run.name == run_name:
             quality = table.output.load(json.loads, run.quality)
     rows = entry.rows if entry.runs else quality["rows"]
-    stored = {field.name for feature in fit.sparse for field in feature.fields(feature.name)}
     return {
         "table": table.name,
         "packed": bool(entry.runs),
@@ -46,7 +46,7 @@ def _describe_table(table: OutputTable, run_name: str | None) -> dict[str, Any]:
         "runs": [{"name": run.name, "rows": run.rows} for run in entry.runs],
         "id": entry.id,
         "label": entry.label,
-        "passed_through": [name for name in table.columns if name not in stored],
+        "passed_through": passed_through(table, fit),
         **{key: quality[key] for key in ("measured", "nmse", "features", "cosine_error", "sparse", "baseline")},
         "warnings": [warning["message"] for warning in quality["warnings"]],
         "class_means": {

@@ -128,7 +128,7 @@ class RowStore:
             return pa.Table.from_batches(list(self.batches(columns)), schema)
         flat, _ = as_rows(rows, self._rows)
         check_rows(flat, self._rows)
-        order, parts = np.argsort(flat, kind="stable"), []
+        order, parts = np.argsort(flat), []
         ascending = flat[order]
         for view, positions in self._map.groups(ascending):
             group = ascending[positions]
@@ -136,7 +136,9 @@ class RowStore:
             for block in np.flatnonzero(bounds[:, 0] < bounds[:, 1]):
                 inside = group[bounds[block, 0] : bounds[block, 1]] - view.blocks[block, 0]
                 parts.append(view.batches[block].select(columns).take(inside))
-        return pa.Table.from_batches(parts, schema).take(np.argsort(order))
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        return pa.Table.from_batches(parts, schema).take(places)
 
     def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
         """Every row in order, from the mapped shards. Past the bound on mappings, copies of them."""

@@ -101,7 +101,7 @@ def gathers(rows: int, repeats: int) -> Iterator[Figure]:
 
 
 def trellis(rows: int, repeats: int) -> Iterator[Figure]:
-    """The residual quantizer's codebooks are random, since training them takes an hour and does not change its speed."""
+    """The residual quantizer gets random codebooks: training them is slow, and does not change its speed."""
     _one_thread()
     x = floats(8192, 384) * np.linspace(1, 0.05, 384, dtype=np.float32) ** 2 @ np.linalg.qr(floats(384, 384, 1))[0]
     codec, residual = fit(x, "trellis", bytes_per_row=96), faiss.ResidualQuantizer(384, 96, 8)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from quality_support import embedding
 
 from featpack.pipeline.cli import run_command
 from featpack.quantization import fit
 from featpack.reader import Dequantizer, FeatureStore
 from featpack.storage import load_fit
+from quality_support import embedding
 from support import nmse, same_bits, vectors, write_shards
 
 X = embedding(1200, 34, clusters=10)

@@ -8,12 +8,12 @@ import sys
 import numpy as np
 import onnxruntime
 import pytest
-from formats_support import OUTSIDE_SCHEMES
 
 from featpack.pipeline.cli import run_command
 from featpack.quantization import fit, from_params
 from featpack.reader import FeatureStore, GiglDequantizer
 from featpack.storage import load_fit
+from formats_support import OUTSIDE_SCHEMES
 from support import ROOT, nmse, normal, same_bits, write_shards
 
 NAMES = [f"f{j}" for j in range(35)]

@@ -1,11 +1,11 @@
 import gguf
 import numpy as np
 import pytest
-from formats_support import BLOCK_FORMATS, around, assert_decodes, assert_encodes, cases, floats, packed_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
 from featpack.quantization import BadValueError, BlockTensor, ConfigError, DataError, from_params
+from formats_support import BLOCK_FORMATS, around, assert_decodes, assert_encodes, cases, floats, packed_rows
 from support import normal, same_bits
 
 SEEDS, WIDTHS = st.integers(0, 2**32 - 1), st.integers(1, 100)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from formats_support import assert_decodes, assert_encodes, cases, floats, packed_rows
 
 from featpack.quantization import ConfigError, fit, from_params
+from formats_support import assert_decodes, assert_encodes, cases, floats, packed_rows
 from support import normal
 
 

@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 from apache_beam.transforms.stats import ApproximateQuantilesCombineFn
-from formats_support import any_floats, around, assert_decodes, assert_encodes, cases, floats, packed_rows
 
 from featpack.quantization import ConfigError, DataError, fit, from_params
 from featpack.quantization.scheme import get_scheme
+from formats_support import any_floats, around, assert_decodes, assert_encodes, cases, floats, packed_rows
 from support import normal
 
 

@@ -3,6 +3,12 @@
 import numpy as np
 import onnxruntime
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from featpack.quantization import ConfigError, DataError, fit, from_params, subbyte
 from formats_support import (
     ONNX_INTEGERS,
     ONNX_TYPES,
@@ -14,12 +20,6 @@ from formats_support import (
     floats,
     packed_rows,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from onnx import TensorProto, helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
-
-from featpack.quantization import ConfigError, DataError, fit, from_params, subbyte
 from support import nmse, normal, same_bits
 
 SEEDS = st.integers(0, 2**32 - 1)

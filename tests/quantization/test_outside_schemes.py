@@ -5,11 +5,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from formats_support import OUTSIDE_SCHEMES, assert_decodes, assert_encodes
 
 from featpack.quantization import BadValueError, Codec, ConfigError, fit, scheme_names
 from featpack.quantization.plain import from_bytes, to_bytes
 from featpack.reader import Dequantizer
+from formats_support import OUTSIDE_SCHEMES, assert_decodes, assert_encodes
 from support import normal, same_bits
 
 outside = pytest.mark.parametrize("scheme", OUTSIDE_SCHEMES)

@@ -6,13 +6,13 @@ from functools import reduce
 
 import numpy as np
 import pytest
-from quality_support import embedding
 
 from featpack.quantization import ConfigError, FitOptions, predict, sample
 from featpack.quantization.fitting import new_collector
 from featpack.quantization.layout import Column, Layout
 from featpack.quantization.plain import from_bytes, to_bytes
 from featpack.quantization.statistics import Statistics
+from quality_support import embedding
 from support import same_bits
 
 LAYOUT = Layout((Column("a"), Column("v", 30, vector=True), Column("b")))

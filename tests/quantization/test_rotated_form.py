@@ -5,13 +5,13 @@ from itertools import product
 
 import numpy as np
 import pytest
-from quality_support import embedding
 
 from featpack.quantization import Codec, fit
 from featpack.quantization.forms.rotated import Rotated
 from featpack.quantization.plain import from_bytes, to_bytes
 from featpack.quantization.products import Product
 from featpack.quantization.viterbi import reference_search, search, states_of
+from quality_support import embedding
 from support import normal, same_bits
 
 

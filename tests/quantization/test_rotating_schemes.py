@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from quality_support import embedding, loss
 
 from featpack.quantization import ConfigError, FitOptions, fit, fit_statistics, sample
 from featpack.quantization.fitting import new_collector
 from featpack.quantization.layout import Column, Layout
+from quality_support import embedding, loss
 from support import nmse, normal, same_bits, shared_matrix
 
 ROTATING = ["pca", "trellis", "auto"]

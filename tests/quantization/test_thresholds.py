@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from formats_support import any_floats, around, assert_decodes, assert_encodes
 
 from featpack.quantization import Affine, Codec, ConfigError, Table, Thresholds
 from featpack.quantization.plain import from_bytes, to_bytes
+from formats_support import any_floats, around, assert_decodes, assert_encodes
 
 
 def codes_by(thresholds, x, bits):

@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 import torch
-from formats_support import cases, floats, packed_rows
 
 from featpack.quantization import DataError, PackedShapeError
 from featpack.reader import GiglDequantizer
+from formats_support import cases, floats, packed_rows
 from support import same_bits
 
 METADATA = {

@@ -5,11 +5,11 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from formats_support import OUTSIDE_SCHEMES, any_floats
 from onnx.reference import ReferenceEvaluator
 
 from featpack.quantization import Codec, ConfigError, Table, fit, from_params
 from featpack.storage.onnx_export import onnx_decoder
+from formats_support import OUTSIDE_SCHEMES, any_floats
 from support import normal, same_bits
 
 
