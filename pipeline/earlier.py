@@ -126,7 +126,7 @@ def _plan_of(table: OutputTable, run: Run) -> TablePlan:
 def inherit(config: TableConfig, existing: OutputTable) -> TableConfig:
     """An appended run's options, with the table's id, label, columns and format where it leaves them out."""
     entry = existing.entry
-    fixed = {"id": entry.id, "label": entry.label, "format": entry.format}
+    fixed: dict[str, Any] = {"id": entry.id, "label": entry.label, "format": entry.format}
     fixed |= entry.edges.model_dump(include={"src", "dst", "src_table", "dst_table"}) if entry.edges else {}
     if not entry.runs:  # A bare fit has no shards that the new ones must match.
         return TableConfig(**fixed | config.model_dump(exclude_unset=True))
@@ -175,7 +175,8 @@ def conform(spec: TableSpec, fit: Fit, existing: OutputTable) -> TableSpec:
                 raise DataError(f"--append: the column {name!r} holds {have.type}, but the output has {want.type}.")
             schema = schema.set(schema.get_field_index(name), want)
     passed = [name for name in stored.names if name in spec.passed]
-    return TableSpec(**spec.model_dump() | {"passed": passed, "source_schema": encode_schema(schema)})
+    changes: dict[str, Any] = {"passed": passed, "source_schema": encode_schema(schema)}
+    return TableSpec(**spec.model_dump() | changes)
 
 
 def _widens(have: pa.DataType, want: pa.DataType) -> bool:

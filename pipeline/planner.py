@@ -215,7 +215,8 @@ def _plan_table(
             if all(piece.rows == 0 for piece in source.pieces):
                 raise DataError(f"the input has no rows: {listing(file.path for file in table.files)}.")
             options = given.fit.options if given else config.given(FitOptions)
-            spec = resolve(source.schema, config, options, lambda f: _sample(source, f, reading), given and given.fit)
+            fit = given.fit if given else None
+            spec = resolve(source.schema, config, options, lambda field: _sample(source, field, reading), fit)
             if given and table.existing:
                 spec = conform(spec, given.fit, table.existing)
             shard_format(config.format).check(pa.schema([spec.input_schema.field(name) for name in spec.passed]))
@@ -225,7 +226,7 @@ def _plan_table(
         spec=spec,
         input_options=config.given(InputOptions),
         files=table.files,
-        collect=collect and collect.model_dump(mode="json", exclude_unset=True),
+        collect=collect.model_dump(mode="json", exclude_unset=True) if collect else None,
         baseline=given.baseline if given and table.files else None,
         notes=source.notes,
         **config.model_dump(include={"format", "on_bad_row", "max_bad_share", "max_clipped", "max_error"}),

@@ -96,6 +96,8 @@ class ObjectStore(FileSystem):
             self.upload(path, cast(BinaryIO, spool), size)
 
     def swap(self, path: str, expected: bytes | None, content: bytes) -> bool:
+        found: bytes | None
+        version: str | None
         for tried in range(_SWAP_TRIES):
             try:
                 found, version = self.fetch(path)

@@ -1,13 +1,18 @@
 """Adding rows to an output, and replacing a named run."""
 
+import json
+
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from featpack.reader import FeatureStore
 from featpack.storage import DuplicateIdError, Output, RowStore
+from featpack.storage.verify import verify
 from operations_support import NAMES, assert_holds, day, featpack, pack, save, snapshot
 from support import same_bits
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -128,3 +133,24 @@ def test_rows_can_be_appended_to_a_bare_fit(append, tmp_path):
     assert append("day-1", day(1))["fit_id"] == fitted["fit_id"]
     assert_holds(tmp_path / "out", day(1))
     assert Output(tmp_path / "out").table().entry.id == "id"
+
+
+def test_a_run_that_is_repeated_later_reports_its_own_rows(append):
+    first = append("day-1", day(1))
+    append("day-2", day(2))
+    assert append("day-1", None, "--id", "id", "--label", "label")["features"] == first["features"]
+
+
+def test_a_graph_takes_new_edges_and_leaves_its_nodes_alone(tmp_path):
+    edges = [pa.table({"src": np.arange(8) + step, "dst": np.arange(8), "w": np.arange(8) / 8}) for step in (1, 2)]
+    tables = {
+        "nodes": {"input": str(save(tmp_path / "nodes", day(0))), "id": "id"},
+        "edges": {"input": str(tmp_path / "edges"), "src": "src", "dst": "dst"},
+    }
+    (tmp_path / "graph.yaml").write_text(json.dumps({"tables": tables, "output": str(tmp_path / "out")}))
+    for number, table in enumerate(edges):
+        save(tmp_path / f"edges/{number}", table)
+        result = featpack("run", tmp_path / "graph.yaml", *["--append"] * number)
+    featpack("clean", tmp_path / "out")
+    assert {name: len(table["runs"]) for name, table in result["tables"].items()} == {"nodes": 1, "edges": 2}
+    assert verify(Output(tmp_path / "out"), source=[]) == []

@@ -24,10 +24,7 @@ from operations_support import (
     snapshot,
 )
 
-
-@pytest.fixture
-def source(tmp_path):
-    return save(tmp_path / "in", day(1))
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

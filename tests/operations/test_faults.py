@@ -15,6 +15,8 @@ from featpack.storage import ManifestError, Output, commit
 from featpack.transforms import job, scan, write
 from operations_support import SHARDS, assert_holds, before_call, count_calls, day, featpack, pack, save, words
 
+pytestmark = pytest.mark.slow
+
 OLD, NEW = day(1), day(2, rows=4000)
 
 
@@ -42,7 +44,6 @@ def assert_clean_leaves_only_the_output(output):
     assert others <= {"manifest.json", "plan.json", "state.json", "fitted.json", "result.json"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("point", "rescanned", "repacked"),
     [("pass 1", SHARDS, SHARDS), ("pass 2", 0, SHARDS - 2), ("before the swap", 0, 0), ("after the swap", 0, 0)],
@@ -58,7 +59,6 @@ def test_the_driver_is_killed(source, output, monkeypatch, point, rescanned, rep
     assert_holds(output, NEW)
 
 
-@pytest.mark.slow
 def test_a_killed_first_job_leaves_nothing_that_looks_like_an_output(source, tmp_path):
     killed("before the swap", words(source, tmp_path / "out", "--format", "tfrecord"))
     with pytest.raises(ManifestError, match="has not finished"):
@@ -68,7 +68,6 @@ def test_a_killed_first_job_leaves_nothing_that_looks_like_an_output(source, tmp
     assert_holds(tmp_path / "out", NEW)
 
 
-@pytest.mark.slow
 def test_the_driver_is_killed_while_it_gives_shards_their_public_names(source, tmp_path):
     output, flags = tmp_path / "out", ["--format", "tfrecord", "--overwrite"]
     pack(save(tmp_path / "old", OLD), output, *flags)

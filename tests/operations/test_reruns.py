@@ -22,11 +22,6 @@ from operations_support import (
 from support import normal
 
 
-@pytest.fixture
-def source(tmp_path):
-    return save(tmp_path / "in", day(1))
-
-
 @pytest.mark.parametrize("flags", [[], ["--overwrite"], ["--append"], ["--append", "--run-name", "monday"]])
 def test_a_finished_job_succeeds_again_and_writes_nothing(source, tmp_path, flags):
     first, before = pack(source, tmp_path / "out", "--bits", 4, *flags), snapshot(tmp_path / "out")
