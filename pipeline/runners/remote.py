@@ -13,6 +13,7 @@ from typing import Any
 from apache_beam.runners.portability.job_server import StopOnExitJobServer
 from apache_beam.runners.portability.portable_runner import PortableRunner
 from apache_beam.runners.runner import PipelineState
+from apache_beam.runners.worker import sdk_worker
 
 from ...quantization.errors import FeatpackError
 from ...storage import files
@@ -48,6 +49,8 @@ class RemoteJob:
             options["extra_packages"] = [str(build_wheel(folder, target.extras)), *options.get("extra_packages", ())]
         if target.in_process:  # Beam would spend seconds on listing the packages that the workers already share.
             options["experiments"] = [*options.get("experiments", ()), "disable_logging_submission_environment"]
+            # A worker prints each traceback as well as logging it, and has one whenever its job is cancelled.
+            vars(sdk_worker)["print"] = lambda *_, **__: None
         if isinstance(target.runner, PortableRunner):
             _own_job_server(target.runner, stack)
             address = options.get("job_endpoint") or target.flink_master
