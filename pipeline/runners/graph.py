@@ -1,5 +1,6 @@
 """Handing a job's graph to a runner."""
 
+from functools import cache
 from typing import Any
 
 import apache_beam as beam
@@ -18,7 +19,11 @@ def transform_of(job: Job, cancelled: str | None = None) -> PackFiles:
 def start(transform: PackFiles, runner: Any, options: dict[str, Any]) -> Any:
     """Returns Beam's `PipelineResult`. The local runner returns only when the job has ended."""
     pipeline = beam.Pipeline(runner, PipelineOptions([], **{"save_main_session": False, **options}))
+    # Beam builds an argument parser at each look at its options, which is most of the time spent on the graph.
+    own = vars(pipeline.options)
+    own["view_as"] = cache(pipeline.options.view_as)
     _ = pipeline | "featpack" >> transform
+    del own["view_as"]
     return pipeline.run(test_runner_api=False)
 
 
