@@ -27,10 +27,10 @@ demo: $(READY)
 	$(BIN)/featpack demo
 
 test: $(READY)
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist loadfile
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -n auto -m slow
+	$(BIN)/pytest -q -n auto --dist loadfile -m slow
 
 # Static tools cannot follow setup.py's mapping, so they get the folders linked into one package.
 build/typing/featpack:

@@ -1,6 +1,7 @@
 """The `featpack` command."""
 
 import argparse
+import gc
 import importlib
 import json
 import logging
@@ -68,6 +69,8 @@ def run_command(words: Sequence[str]) -> int:
         status, message = (
             (error.exit_status, str(error)) if isinstance(error, FeatpackError) else (1, _last_words(error))
         )
+        if isinstance(error, NotADirectoryError | IsADirectoryError | FileExistsError):
+            status, message = ConfigError.exit_status, f"{message}. Give another path."
     print(f"featpack: {message}", file=sys.stderr)
     if "--json" in words:
         print(json.dumps({"status": status, "message": message}))
@@ -108,7 +111,10 @@ def _set_up_log(verbose: bool) -> None:
 def main() -> NoReturn:
     _handle_signals()
     _set_up_log("--verbose" in sys.argv)
+    # Importing Beam makes a million objects and no garbage; collecting among them took a fifth of a small job's time.
+    gc.set_threshold(200_000)
     status = run_command(sys.argv[1:])
+    gc.freeze()
     try:
         sys.stdout.flush()
         sys.stderr.flush()

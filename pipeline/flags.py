@@ -7,6 +7,7 @@ import yaml
 
 from ..quantization.errors import ConfigError
 from .config import Config
+from .yaml_files import parse_yaml
 
 _PATH_LISTS = ("input", "statistics")
 _FIRST = ("input", "output", "id", "label", "features", "scheme", "bits")
@@ -22,7 +23,7 @@ def _names(text: str) -> list[str]:
 
 def _mapping(text: str) -> Any:
     try:
-        return yaml.safe_load(text)
+        return parse_yaml(text)
     except yaml.YAMLError:
         raise argparse.ArgumentTypeError("expected a YAML mapping such as '{key: value}'") from None
 

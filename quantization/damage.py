@@ -55,10 +55,8 @@ def _zero_levels(codec: Codec) -> np.ndarray:
     for feature, levels in enumerate(codec.levels()):
         if levels is None:
             decoded[feature] = 0
-        elif 2 * abs(float(decoded[feature])) > np.abs(levels[levels != decoded[feature]]).min(initial=np.inf) and (
-            levels.min() > 0 or levels.max() < 0
-        ):
-            decoded[feature] = np.nan
+        elif (levels.min() > 0 or levels.max() < 0) and len(sizes := np.unique(np.abs(levels))) > 1:
+            decoded[feature] = decoded[feature] if sizes[0] <= sizes[1] / 2 else np.nan
     return decoded
 
 

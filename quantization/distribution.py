@@ -101,14 +101,13 @@ class Distribution:
         if len(self) <= 2:
             return self
         lower, median, upper = self.quantiles([0.25, 0.5, 0.75])
-        judged = self
-        if lower == upper:  # Mostly one value, as in sparse data: the others are judged among themselves.
-            judged = self.where((self.low != median) | (self.high != median))
+        judged, spread = self, upper - lower
+        if not spread:  # Mostly one value, as in sparse data: the others are judged among themselves.
+            judged, mode = self.where((self.low != median) | (self.high != median)), median
             lower, median, upper = judged.quantiles([0.25, 0.5, 0.75])
-        fence, distance = FENCE_WIDTH * (upper - lower), np.abs(judged.centers - median)
-        if fence == 0:
-            return self
-        while judged.count[distance > fence].sum() > FENCE_SHARE * judged.total:
+            spread = (upper - lower) or abs(median - mode)
+        fence, distance = FENCE_WIDTH * spread, np.abs(judged.centers - median)
+        while fence > 0 and judged.count[distance > fence].sum() > min(FENCE_SHARE * self.total, judged.total / 10):
             fence *= FENCE_WIDTH  # A heavy tail is kept, and a stray far beyond it is still set aside.
         keep = (np.abs(self.centers - median) <= fence) | (self.count > FENCE_SHARE * self.total)
         return self if keep.all() else self.where(keep)

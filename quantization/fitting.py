@@ -83,10 +83,15 @@ def fit(
     layout = Layout((Column("x", x.shape[1], vector=True),) if names is None else tuple(map(Column, names)))
 
     def named(feature: Any) -> Any:
-        return layout.feature_names[feature] if isinstance(feature, int | np.integer) else feature
+        if isinstance(feature, str):
+            return feature
+        if isinstance(feature, bool) or not isinstance(feature, int | np.integer) or not 0 <= feature < layout.width:
+            raise ConfigError(f"a feature is a name or an index below {layout.width}, not {feature!r}")
+        return layout.feature_names[feature]
 
     for key in {"raw", "log_scale", "nullable"} & options.keys():
-        options[key] = options[key] if isinstance(options[key], str) else [named(item) for item in options[key]]
+        if not isinstance(options[key], str):
+            options[key] = [named(item) for item in np.atleast_1d(np.array(options[key], object))]
     if "columns" in options:
         options["columns"] = {named(key): value for key, value in options["columns"].items()}
     if scheme is not None:

@@ -90,9 +90,12 @@ def _lattice(values: Distribution, top: int) -> Grid | None:
     """A grid that loses nothing, if the values are few multiples of one gap, as small counts are."""
     if not 1 < len(values) <= top + 1 or not values.discrete:
         return None
-    distance, gap = values.low - values.low[0], np.diff(values.low).min()
-    if distance[-1] > top * gap or (distance % gap).any():
-        return None
+    distance, gap = values.low - values.low[0], 0.0
+    for other in np.diff(values.low).tolist():  # Euclid's algorithm, which is exact on floats.
+        while other:
+            gap, other = other, gap % other
+        if distance[-1] > top * gap:
+            return None
     step = gap / 2 ** (int(top * gap / distance[-1]).bit_length() - 1)  # Spare codes go between the values.
     return Grid.spanning(values.low[0], values.low[0] + top * step, top)
 

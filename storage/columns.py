@@ -59,6 +59,25 @@ def is_bytes(kind: pa.DataType) -> bool:
     return any(test(kind) for test in tests)
 
 
+def for_parquet(kind: pa.DataType) -> pa.DataType:
+    """With plain lists for fixed-size ones, since pyarrow cannot read back a null that it wrote in those."""
+    if _TYPES.is_struct(kind):
+        return pa.struct([field.with_type(for_parquet(field.type)) for field in kind])
+    if _TYPES.is_fixed_size_list(kind) or _TYPES.is_list(kind):
+        return pa.list_(kind.value_field.with_type(for_parquet(kind.value_type)))
+    return kind
+
+
+def check_contents(batch: pa.RecordBatch) -> None:
+    """Raise `ArrowInvalid` for offsets that point astray or text that is not UTF-8. Using either would crash."""
+    for name, array in zip(batch.schema.names, batch.columns, strict=True):
+        if _TYPES.is_nested(array.type) or array.type.num_buffers > 2:
+            try:
+                array.validate(full=True)
+            except pa.ArrowException as error:
+                raise pa.ArrowInvalid(f"the column {name!r} is invalid: {error}") from None
+
+
 def to_floats(array: pa.Array) -> tuple[np.ndarray, list[tuple[int, str]]]:
     """Numbers as float32 with NaN for null, and the index and problem of each that float32 cannot hold."""
     array = plain_array(array)

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 
 from ..quantization.errors import ConfigError
 from . import files
+from .columns import for_parquet
 from .fit import Fit
 from .output import OutputTable
 from .shards import packed_matrix
@@ -55,7 +56,10 @@ def _decoded(table: OutputTable, fit: Fit, batch: pa.RecordBatch) -> pa.RecordBa
         lists = [pa.LargeListArray.from_arrays(rows.offsets, part) for part in (rows.indices, rows.values)]
         features[feature.name] = pa.StructArray.from_arrays(lists, ["indices", "values"])
         stored.update(field.name for field in feature.fields(feature.name))
-    # A feature that was also kept appears twice.
-    names = {name: f"{name}.original" if name in features else name for name in batch.schema.names}
-    passed = {new: batch[name] for name, new in names.items() if name not in (*stored, table.entry.packed_column)}
+    passed = {}
+    for name in (name for name in batch.schema.names if name not in (*stored, table.entry.packed_column)):
+        new = name
+        while new in features or new in passed or (new != name and new in batch.schema.names):
+            new += ".original"  # A feature that was also kept appears twice.
+        passed[new] = batch[name].cast(for_parquet(batch[name].type))
     return pa.record_batch(passed | features)

@@ -46,8 +46,9 @@ class Fit:
 
     def matrix(self, columns: pa.Table | pa.RecordBatch | Mapping[str, Any]) -> np.ndarray:
         """float32 `[rows, features]` from columns found by name. Other columns are ignored."""
+        columns = self._flattened(columns)
         is_arrow = isinstance(columns, pa.Table | pa.RecordBatch)
-        names = columns.schema.names if is_arrow else [str(name) for name in columns]  # type: ignore[union-attr]
+        names = columns.schema.names if is_arrow else [str(name) for name in columns]
         for name in self.layout.spans.keys() - set(names):
             unused = set(names) - self.layout.spans.keys()
             raise DataError(f"the fit needs the column {name!r}, which is absent.{did_you_mean(name, unused)}")
@@ -61,6 +62,27 @@ class Fit:
         if problems:
             raise min(problems, key=lambda problem: problem.row)
         return x
+
+    def _flattened(self, columns: Any) -> Any:
+        """With the features that lie in structs or Spark vectors brought out, as the job's readers do."""
+        wanted = self.layout.spans
+        if isinstance(columns, pa.Table | pa.RecordBatch):
+            structs = {field.name: columns[field.name] for field in columns.schema if pa.types.is_struct(field.type)}
+        else:
+            structs = {name: columns[name] for name in columns if _holds_structs(columns[name])}
+        structs = {name: own for name, own in structs.items() if any(f"{w}.".startswith(f"{name}.") for w in wanted)}
+        if not structs:
+            return columns
+        from .inputs import Roles
+        from .inputs.in_memory import as_job_sees
+
+        arrays = {
+            name: _as_arrow([own] if isinstance(own, Mapping) else own, Column(name)) for name, own in structs.items()
+        }
+        widths = {column.name: column.width for column in self.layout.columns}
+        seen = as_job_sees(pa.record_batch(arrays), Roles(features=tuple(wanted)), widths)
+        names = columns.schema.names if isinstance(columns, pa.Table | pa.RecordBatch) else columns
+        return {name: columns[name] for name in names} | dict(zip(seen.schema.names, seen.columns, strict=True))
 
     def encode(self, columns: pa.Table | pa.RecordBatch | Mapping[str, Any]) -> np.ndarray:
         """uint8 `[rows, bytes]`: the bytes that the job gives these rows. A dict may also hold one row's values."""
@@ -96,6 +118,13 @@ class Fit:
             raise ValueError("the codec does not match its fit_id")
         fit.fit_id = stored
         return fit
+
+
+def _holds_structs(values: Any) -> bool:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return bool(pa.types.is_struct(values.type))
+    first = next((value for value in values if value is not None), None) if isinstance(values, list) else values
+    return isinstance(first, Mapping)
 
 
 def _as_arrow(values: Any, column: Column) -> pa.Array:

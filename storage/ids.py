@@ -26,6 +26,8 @@ def _is_string(kind: pa.DataType) -> bool:
 def _keys(ids: pa.Array, kind: pa.DataType) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Keys, which of them a column of this kind can hold, and for strings their offsets and bytes."""
     ids = plain_array(ids)
+    if pa.types.is_floating(ids.type):
+        ids = pa.array(ids.to_numpy(zero_copy_only=False), from_pandas=True)  # NaN is null.
     if len(ids) > ids.null_count and _is_string(ids.type) != _is_string(kind):
         raise ConfigError(f"the ids are {kind}, so they cannot be looked up by {ids.type}.")
     valid = ids.is_valid().to_numpy(zero_copy_only=False) if ids.null_count else np.ones(len(ids), bool)

@@ -19,9 +19,23 @@ from .shards import Stamp, packed_matrix, shard_format
 MAX_MAPPED = 16_384
 
 
+class MappedBatch:
+    """Checks a column when it is first used, since that reads all of it."""
+
+    def __init__(self, table: OutputTable, shard: Shard, batch: pa.RecordBatch) -> None:
+        self._table, self._shard, self._batch = table, shard, batch
+        self._checked: set[str] = set()
+
+    def select(self, columns: list[str]) -> pa.RecordBatch:
+        if not self._checked.issuperset(columns):
+            self._table.checked(self._shard, self._batch.select(columns))
+            self._checked.update(columns)
+        return self._batch.select(columns)
+
+
 @dataclass
 class MappedShard:
-    batches: list[pa.RecordBatch]
+    batches: list[MappedBatch]
     blocks: np.ndarray
     """int64 `[batches, 3]`: each batch's first row in the table, the row after its last, and its address."""
 
@@ -99,7 +113,8 @@ class ShardMap:
         batches = [batch for batch in read if len(batch)]
         ends = self.starts[index] + np.cumsum([0, *map(len, batches)])
         addresses = [packed_matrix(batch, entry.packed_column).ctypes.data for batch in batches]
-        return MappedShard(batches, np.column_stack([ends[:-1], ends[1:], np.array(addresses, np.int64)]))
+        mapped = [MappedBatch(self._table, shard, batch) for batch in batches]
+        return MappedShard(mapped, np.column_stack([ends[:-1], ends[1:], np.array(addresses, np.int64)]))
 
     def _mappable(self, shard: Shard) -> str:
         """The shard itself if it is a local Arrow file, or else a checked copy in the cache."""

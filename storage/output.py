@@ -12,6 +12,7 @@ from ..quantization.errors import ConfigError, FeatpackError, did_you_mean
 from ..quantization.plain import from_bytes
 from ..quantization.statistics import Statistics
 from . import files
+from .columns import check_contents
 from .errors import FitMismatchError, ManifestError, ShardError
 from .fit import Fit
 from .manifest import MANIFEST, Manifest, Shard, Table, fit_arrays_path
@@ -129,7 +130,15 @@ class OutputTable:
         """Stream a shard, checking that it is the one listed."""
         path = self.locate(shard)
         with files.filesystem(path).open(path) as file:
-            yield from self.read_open(shard, self.format, file, columns)
+            for batch in self.read_open(shard, self.format, file, columns):
+                yield self.checked(shard, batch)
+
+    def checked(self, shard: Shard, batch: pa.RecordBatch) -> pa.RecordBatch:
+        try:
+            check_contents(batch)
+        except pa.ArrowInvalid as error:
+            raise self.damaged(shard, f"cannot be read ({error})") from None
+        return batch
 
     def read_open(
         self, shard: Shard, kind: ShardFormat, file: pa.NativeFile, columns: list[str] | None = None

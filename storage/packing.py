@@ -16,7 +16,7 @@ from ..quantization.memory import row_major
 from ..quantization.options import FitOptions
 from ..quantization.scheme import get_scheme
 from ..quantization.statistics import Statistics, StatisticsCollector
-from .columns import batch_matrix, to_labels
+from .columns import batch_matrix, check_contents, to_labels
 from .fit import Fit
 from .roles import TableSpec
 from .shards import packed_array
@@ -66,6 +66,10 @@ class RowParser:
 
     def _convert(self, data: pa.RecordBatch) -> tuple[Rows, list[BadValueError]]:
         spec = self._spec
+        try:
+            check_contents(data.select(spec.passed if self._fit else [spec.label] if spec.label else []))
+        except pa.ArrowInvalid as error:
+            raise DataError(f"{error}. Repair the column, or leave it out with --drop.") from None
         x, problems = batch_matrix(data.select(list(spec.layout.spans)), spec.layout)
         x = row_major(x) if self._fit else x  # Once, for all the steps of pass 2.
         sparse = [read_sparse(data, name, self._sizes.get(name)) for name in spec.sparse]

@@ -23,6 +23,8 @@ _WARNINGS = {
     "outliers": "Outliers were left out of the range, and saturate, in {}. If they matter, use --log-scale or --raw.",
     "heavy_tail": "Many non-zero values get zero's code in {}. --log-scale, with clip or means, would save them.",
     "erased": "The error is as large as the variance in {}. Use another scheme, more bits, or --raw.",
+    "collapsed": "Most values share one code in {}, because a few far ones set the range. Clean those, or use "
+    "--log-scale, --scheme means or --raw.",
     "coarse": "Many scattered extreme values blur the statistics of {}. Clean them, or use --raw.",
 }
 
@@ -78,6 +80,8 @@ def assess(
             flagged["outliers"][name] = f"{name} ({outliers:,})"
         if lost and not logged[j] and log_scale_would_help(values, feature["bits"] or 0, lost / non_zero):
             flagged["heavy_tail"][name] = f"{name} ({lost / non_zero:.0%})"
+        elif levels is not None and len(levels) >= 16 and (_collapsed(values, levels) or (lost or 0) > non_zero / 2):
+            flagged["collapsed"][name] = name
         if low > -np.inf and _too_coarse(values):
             flagged["coarse"][name] = name
     warnings = [
@@ -86,6 +90,9 @@ def assess(
     ]
     if note := _label_note(spec.label, statistics):
         warnings.append({"kind": "label", "features": [], "message": note})
+    for option, name in spec.absent.items():
+        note = f"The input has no column {name!r}, so these rows were packed without --{option}."
+        warnings.append({"kind": "input", "features": [], "message": note})
     errors = np.array([feature["mse"] for feature in features], float)
     vectors = [column.name for column in fit.layout.columns if column.vector]
     cosines = zip(vectors, damage.cosine_error, damage.cosine_rows, strict=True) if damage else ()
@@ -141,6 +148,15 @@ def _outliers(values: Distribution, low: float, high: float) -> int:
     kept = values.without_outliers()
     outside = (values.high < min(kept.low[0], low)) | (values.low > max(kept.high[-1], high))
     return int(values.count[outside].sum())
+
+
+def _collapsed(values: Distribution, levels: np.ndarray) -> bool:
+    """Whether the middle four fifths of the rows differ, yet are nearest to one level."""
+    if len(values) < 3:
+        return False
+    ends = values.quantiles([0.1, 0.9])
+    first, second = np.abs(ends[:, None] - levels).argmin(axis=1)
+    return bool(ends[0] < ends[1] and levels[first] == levels[second])
 
 
 def _too_coarse(values: Distribution) -> bool:

@@ -19,6 +19,10 @@ from .manifest import Edges, Record, decode_schema, encode_schema
 from .sparse import MAX_INDEX, source_columns
 
 
+class UnknownWidthError(DataError):
+    """No row of a vector column was found that shows its width."""
+
+
 class ColumnRoles(Options):
     features: Names = Field(default_factory=list)
     """The model's features in order, by name or glob. By default every float column without another role."""
@@ -50,6 +54,8 @@ class TableSpec(Record):
     columns: list[Column]
     id: str | None = None
     label: str | None = None
+    absent: dict[str, str] = Field(default_factory=dict)
+    """The id or label that was named but is not there, which a given fit can do without."""
     edges: Edges | None = None
     passed: list[str]
     sparse: list[str]
@@ -94,10 +100,14 @@ def resolve(
         if count > 1:
             raise DataError(f"the input has {count} columns named {name!r}. Rename all but one.")
     keys = {option: getattr(roles, option) for option in ("id", "label", "src", "dst") if getattr(roles, option)}
+    absent = {option: keys.pop(option) for option in ("id", "label") if fit and keys.get(option) not in (None, *names)}
     for option, name in keys.items():
         if name not in names:
             known = f"{did_you_mean(name, names)} The columns are {listing(names, 20)}."
             raise ConfigError(f"--{option}: there is no column {name!r}.{known}")
+        kind = plain_type(schema.field(name).type)
+        if option != "label" and (pa.types.is_nested(kind) or pa.types.is_temporal(kind) or pa.types.is_boolean(kind)):
+            raise ConfigError(f"--{option}: the column {name!r} holds {kind}, but ids are whole numbers or strings.")
     if ("src" in keys) != ("dst" in keys):
         raise ConfigError("a table of edges needs both --src and --dst.")
     kept, dropped = match_names("--keep", roles.keep, names), set(match_names("--drop", roles.drop, names))
@@ -123,8 +133,9 @@ def resolve(
     passed = [name for name in names if name in others or name in keys.values()]
     spec = TableSpec(
         columns=columns,
-        id=roles.id,
-        label=roles.label,
+        id=keys.get("id"),
+        label=keys.get("label"),
+        absent=absent,
         edges=Edges(**roles.model_dump(include={"src", "dst", "src_table", "dst_table"})) if roles.src else None,
         passed=passed,
         sparse=sparse,
@@ -167,7 +178,7 @@ def _describe(field: pa.Field, sample: Callable[[pa.Field], Iterable[pa.Array]])
         for width, _ in lengths.most_common():  # The usual length, so that an error blames the odd row.
             if width:
                 return Column(field.name, width, vector=True)
-    raise DataError(
+    raise UnknownWidthError(
         f"the vector column {field.name!r} is null or empty in the rows sampled, so its width is unknown. "
         "Store it as a fixed-size list, or leave it out with --drop."
     )

@@ -147,7 +147,7 @@ class RowStore:
                 for view, _ in self._map.groups(self._map.starts[index : index + 1]):
                     for batch in view.shards[index].batches:
                         chosen = batch.select(columns)
-                        yield chosen if len(self.shards) <= self._max_mapped else chosen.take(np.arange(len(batch)))
+                        yield chosen if len(self.shards) <= self._max_mapped else chosen.take(np.arange(len(chosen)))
 
     def sparse(self, name: str, rows: Any = None) -> SparseRows:
         """A sparse feature's entries, for the given rows or all."""

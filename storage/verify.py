@@ -33,6 +33,8 @@ def verify(output: Output, *, source: Sequence[str] | None = None, allow_duplica
     for table in output.tables():
         try:
             table.fit()
+            if source is not None:
+                table.require_rows()
             if table.entry.runs:
                 _check_rows(table, source, allow_duplicates)
         except DataError as error:

@@ -10,3 +10,8 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEATPACK_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+def pytest_make_parametrize_id(val, argname):
+    """File contents make unreadable ids, and some differ between workers, as a gzip header's time does."""
+    return argname if isinstance(val, bytes) or (isinstance(val, str) and "\n" in val) else None

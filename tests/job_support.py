@@ -37,6 +37,15 @@ def pack(folder: Path, table, sizes=None, **options):
     return RowStore(folder / "out")
 
 
+def nested_table():
+    """Features in a struct and in a Spark vector."""
+    lists = {"indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())}
+    spark = [{"type": 0, "size": 3, "indices": [1], "values": [4.0]}, {"type": 1, "values": [1.0, 0, 2]}]
+    kind = pa.struct({"type": pa.int8(), "size": pa.int32(), **lists})
+    scores = [{"kind": "p", "score": 0.5}, {"kind": "q", "score": 3.0}]
+    return pa.table({"id": [1, 2], "a": [1.0, 2], "y": scores, "v": pa.array(spark, kind)})
+
+
 def mixed_table(rows=600):
     """An id, a label, two scalars (one with nulls) and a vector; and its feature matrix."""
     x = normal(rows, 7, seed=3)

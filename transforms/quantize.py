@@ -8,14 +8,18 @@ import apache_beam as beam
 import pyarrow as pa
 from apache_beam.transforms.window import GlobalWindows
 
-from ..quantization.errors import ConfigError, DataError
+from ..quantization.errors import ConfigError, DataError, listing
 from ..quantization.options import FitOptions
 from ..quantization.statistics import Statistics
 from ..quantization.summary import Summary
 from ..storage import Fit, load_fit
+from ..storage.inputs import Roles
+from ..storage.inputs.in_memory import as_job_sees
 from ..storage.packing import RowParser, ShardColumns, TableCollector, fit_table
-from ..storage.roles import ColumnRoles, TableSpec, resolve
+from ..storage.roles import ColumnRoles, TableSpec, UnknownWidthError, resolve
 from .combiners import MergeSummaries
+
+_MAX_WAITING = 64
 
 
 class _Options(FitOptions, ColumnRoles):
@@ -57,25 +61,60 @@ class _Gather(beam.DoFn):
         self._options = options
 
     def start_bundle(self) -> None:
-        self._open: tuple[TableSpec, RowParser, TableCollector] | None = None
+        self._config = _Options(**self._options)
+        self._schema: pa.Schema | None = None
+        self._open: tuple[TableSpec, TableCollector] | None = None
+        self._waiting: list[pa.RecordBatch] = []
 
     def process(self, element: pa.RecordBatch | pa.Table) -> None:
-        for batch in _record_batches(element):
-            if self._open is None:
-                options = _Options(**self._options)
-                given = options.model_dump(mode="json", include=set(FitOptions.model_fields), exclude_unset=True)
-                spec = resolve(batch.schema, options, given, lambda field, own=batch: [own[field.name]])  # type: ignore[misc]
-                self._open = spec, RowParser(spec), TableCollector(spec, spec.fit_options)
-            spec, parser, collector = self._open
-            for name in set(spec.fit_schema.names) - set(batch.schema.names):
-                raise DataError(f"a batch lacks the column {name!r}, which others have.")
-            collector.add(parser.parse(batch)[0])
+        widths = {column.name: column.width for column in self._open[0].columns} if self._open else {}
+        self._waiting += [as_job_sees(batch, _roles(self._config), widths) for batch in _record_batches(element)]
+        try:
+            self._drain()
+        except UnknownWidthError:  # A later batch may have a vector that is not null.
+            if len(self._waiting) > _MAX_WAITING:
+                raise
+
+    def _drain(self) -> None:
+        while self._waiting:
+            batch = self._waiting[0]
+            if self._open is None or not batch.schema.equals(self._schema):
+                self._settle(batch.schema)
+            assert self._open
+            self._open[1].add(RowParser(self._open[0]).parse(batch)[0])
+            del self._waiting[0]
+
+    def _settle(self, schema: pa.Schema) -> None:
+        known = {column.name: column.width for column in self._open[0].columns} if self._open else {}
+
+        def sample(field: pa.Field) -> list[pa.Array]:
+            if field.name in known:
+                return [pa.array([[0.0] * known[field.name]])]
+            return [batch[field.name] for batch in self._waiting if field.name in batch.schema.names]
+
+        given = self._config.model_dump(mode="json", include=set(FitOptions.model_fields), exclude_unset=True)
+        spec = resolve(schema, self._config, given, sample)
+        self._schema, self._open = schema, self._open or (spec, TableCollector(spec, spec.fit_options))
+        _check_same_features(self._open[0], spec)
 
     def finish_bundle(self) -> Iterator[Any]:
+        self._drain()
         if self._open:
-            spec, _, collector = self._open
+            spec, collector = self._open
             yield beam.pvalue.TaggedOutput("specs", GlobalWindows.windowed_value(spec.model_dump_json()))
             yield from map(GlobalWindows.windowed_value, collector.result().parts.items())
+
+
+def _roles(roles: ColumnRoles, fit: Fit | None = None) -> Roles:
+    features = fit.layout.spans if fit else roles.features
+    sparse = [feature.name for feature in fit.sparse] if fit else roles.sparse
+    return Roles(roles.id, roles.label, tuple(roles.keep), tuple(features), tuple(sparse), tuple(roles.drop))
+
+
+def _check_same_features(one: TableSpec, other: TableSpec) -> None:
+    if one.columns != other.columns:
+        found = " and ".join(f"({listing(spec.layout.feature_names)})" for spec in (one, other))
+        raise DataError(f"the batches differ in their features: {found}. Name them with `features`.")
 
 
 def _fit(_: None, specs: list[str], parts: Iterable[tuple[str, Summary]]) -> Fit:
@@ -83,8 +122,7 @@ def _fit(_: None, specs: list[str], parts: Iterable[tuple[str, Summary]]) -> Fit
         raise DataError("there are no rows to fit.")
     first, *others = map(TableSpec.model_validate_json, specs)
     for other in others:
-        if other.columns != first.columns:
-            raise DataError(f"the batches differ in their features: {first.columns} and {other.columns}. Name them.")
+        _check_same_features(first, other)
     return fit_table(first, Statistics(dict(parts)))
 
 
@@ -122,7 +160,9 @@ class _Pack(beam.DoFn):
         self._schema: pa.Schema | None = None
 
     def process(self, element: pa.RecordBatch | pa.Table, fit: Fit) -> Iterator[pa.RecordBatch]:
-        for batch in _record_batches(element):
+        widths = {column.name: column.width for column in fit.layout.columns}
+        for given in _record_batches(element):
+            batch = as_job_sees(given, _roles(ColumnRoles(**self._roles), fit), widths)
             if self._schema is None or not batch.schema.equals(self._schema):
                 spec = resolve(batch.schema, ColumnRoles(**self._roles), fit.options, lambda _: (), fit)
                 self._schema, self._parser, self._columns = batch.schema, RowParser(spec, fit), ShardColumns(spec, fit)

@@ -31,7 +31,6 @@ class WriteUnit(UnitDoFn):
     def work(self, plan: Plan, unit: int) -> Iterator[Any]:
         index, folder = plan.units[unit].table, plan.folder
         fitted = folder.read_fitted(index)
-        assert fitted is not None
         fit = folder.read_fit(fitted.fit)
         path = folder.receipt(index, unit, fit.fit_id)
         if finished := _finished(plan, path):

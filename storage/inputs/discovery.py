@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -46,7 +47,21 @@ def find_files(paths: Sequence[str], output: str | None = None) -> list[InputFil
     for own in files.each(lambda given: _files_of(given, output), list(_unlisted(paths))):
         for file in own:
             found.setdefault(file.path, file)
-    return [found[path] for path in sorted(found, key=natural_key)]
+    ordered = [found[path] for path in sorted(found, key=natural_key)]
+    _note_links(ordered)
+    return ordered
+
+
+def _note_links(found: list[InputFile]) -> None:
+    """Both are kept: a store that names files by their content links equal shards to one."""
+    first: dict[str, str] = {}
+    for file in found:
+        if (
+            not files.is_remote(file.path)
+            and (twin := first.setdefault(os.path.realpath(file.path), file.path)) != file.path
+        ):
+            note = f"{file.path} and {twin} are links to one file, so its rows are packed twice."
+            file.details["notes"] = [*file.details.get("notes", ()), note]
 
 
 def _unlisted(paths: Sequence[str]) -> Iterable[str]:

@@ -1,13 +1,16 @@
 """Parquet input. A piece is a range of rows."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from .. import files
+from ..columns import is_vector, item_type, plain_array
 from .format import Batch, InputFile, Piece, TypedFormat, holders
 from .options import InputOptions, Roles
 from .parquet_pages import UnusualError
@@ -23,10 +26,9 @@ class Parquet(TypedFormat):
             reader = pq.ParquetReader()
             reader.open(opened, arrow_extensions_enabled=False)
             metadata, pieces, start = reader.metadata, [], 0
-            lists = [index for index, path in enumerate(reader.column_paths) if len(path) > 1]
             for group in map(metadata.row_group, range(metadata.num_row_groups)):
-                values = group.num_rows * group.num_columns + sum(group.column(index).num_values for index in lists)
-                weight = max(group.total_byte_size, 4 * values)
+                # A list's count of values would weigh better, but pyarrow aborts on a damaged `group.column(i)`.
+                weight = max(group.total_byte_size, 4 * group.num_rows * group.num_columns)
                 pieces.append(Piece(file, start, start + group.num_rows, weight, group.num_rows))
                 start += group.num_rows
             return reader.schema_arrow, [piece for piece in pieces if piece.stop > piece.start]
@@ -76,7 +78,7 @@ def _group(
     if leaves:
         with suppress(UnusualError):
             others = [name for name in columns if name not in leaves]
-            rest = reader.iter_batches(batch_rows, [group], others, use_threads=False) if others else iter(())
+            rest = _checked(reader, group, others, batch_rows) if others else iter(())
             fields = [reader.schema_arrow.field(name) for name in leaves]
             vectors = [read_vectors(file, reader, group, *leaf, batch_rows, window_bytes) for leaf in leaves.items()]
             for arrays in zip(*vectors, strict=True):
@@ -86,10 +88,26 @@ def _group(
                 yield pa.record_batch([*batch.columns, *arrays], pa.schema([*batch.schema, *fields]))
                 done += len(batch)
             return
-    for batch in reader.iter_batches(batch_rows, [group], columns, use_threads=False):
+    for batch in _checked(reader, group, columns, batch_rows):
         if done < len(batch):
             yield batch.slice(done) if done else batch
         done = max(done - len(batch), 0)
+
+
+def _checked(reader: pq.ParquetFile, group: int, columns: list[str], batch_rows: int) -> Iterator[pa.RecordBatch]:
+    """pyarrow's batches. It stops at the footer's row count, so damaged levels could shift lists to other rows."""
+    metadata, rows, entries = reader.metadata.row_group(group), 0, Counter[str]()
+    flat = {f.name for f in reader.schema_arrow if is_vector(f.type) and not pa.types.is_nested(item_type(f.type))}
+    lists = flat.intersection(columns)
+    for batch in reader.iter_batches(batch_rows, [group], columns, use_threads=False):
+        rows += len(batch)
+        for name in lists:
+            lengths = pc.list_value_length(plain_array(batch.column(name))).fill_null(0).to_numpy()
+            entries[name] += int(lengths.clip(1).sum())
+        for leaf, (name, *_) in enumerate(reader.reader.column_paths) if entries and rows == metadata.num_rows else ():
+            if name in entries and entries[name] != metadata.column(leaf).num_values:
+                raise pa.ArrowInvalid(f"in row group {group}, {name!r} does not have the values that the footer states")
+        yield batch
 
 
 def _rows(

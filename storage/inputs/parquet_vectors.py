@@ -30,6 +30,11 @@ def read_vectors(
     file: pa.NativeFile, reader: pq.ParquetFile, group: int, name: str, leaf: int, batch_rows: int, window_bytes: int
 ) -> Iterator[pa.Array]:
     """A row group's column in arrays of `batch_rows` rows, as pyarrow would give them."""
+    # Where the column's footer entry is damaged, reading raises an error but `metadata.column` aborts the process.
+    try:
+        next(reader.iter_batches(1, [group], [name], use_threads=False), None)
+    except pa.ArrowInvalid as error:
+        raise UnusualError from error
     metadata, column = reader.metadata.row_group(group), reader.schema.column(leaf)
     chunk, kind = metadata.column(leaf), reader.schema_arrow.field(name).type
     width, uneven = divmod(chunk.num_values, max(metadata.num_rows, 1))

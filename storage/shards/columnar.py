@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
+from ..columns import for_parquet
 from .format import BatchWriter, ShardFormat, Stamp
 
 _ROW_GROUP_BYTES = 2**25
@@ -47,7 +48,7 @@ class _RowGroups:
 
     def flush(self) -> None:
         if self._batches:
-            self._writer.write_table(pa.Table.from_batches(self._batches))
+            self._writer.write_table(pa.Table.from_batches(self._batches).cast(self._writer.schema))
         self._batches, self._bytes = [], 0
 
 
@@ -61,6 +62,7 @@ class ParquetShards(ShardFormat):
 
         repeating = [field.name for field in schema if not pa.types.is_fixed_size_binary(field.type)]
         options = {"use_dictionary": repeating, "write_statistics": repeating, "write_page_checksum": True}
+        schema = pa.schema([field.with_type(for_parquet(field.type)) for field in schema])
         with pq.ParquetWriter(sink, schema.with_metadata(stamp.metadata()), compression="zstd", **options) as writer:
             groups = _RowGroups(writer)
             yield groups

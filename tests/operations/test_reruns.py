@@ -55,7 +55,7 @@ def test_a_file_of_labels_counts_as_input_and_only_for_its_own_run(tmp_path):
     job("first", "--label-file", tmp_path / "labels.npy")
     np.save(tmp_path / "labels.npy", np.ones(20, int))
     job("first", "--label-file", tmp_path / "labels.npy", status=2)
-    assert "no column 'label'" in job("second", "--append", status=2)["message"]
+    assert "differ in the columns label" in job("second", "--append", status=3)["message"]
 
 
 @pytest.mark.parametrize("victim", ["shard", "fit", "manifest"])

@@ -49,6 +49,7 @@ def test_fit_then_run(capsys, tmp_path, store):
     assert (fitted["packed"], fitted["rows"], fitted["fit_id"]) == (False, 600, store.fit.fit_id)
     packed = command(capsys, "run", "--fit", tmp_path / "fit", *words, tmp_path / "again").json
     assert packed["nmse"] == pytest.approx(fitted["nmse"], rel=0.01)
+    assert "holds a fit and no rows" in command(capsys, "verify", tmp_path / "fit", "--source").err
     assert "holds a fit and no rows" in command(capsys, "decode", tmp_path / "fit", "--output", tmp_path / "x.npy").err
 
 

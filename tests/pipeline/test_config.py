@@ -99,3 +99,9 @@ def test_every_option_is_documented():
     text = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     names = [field.title or name for name, field in Config.model_fields.items()]
     assert [name for name in names if f"`{name}`" not in text and f"--{name.replace('_', '-')}" not in text] == []
+
+
+def test_a_mapping_on_the_command_line_keeps_names_as_written(capsys, tmp_path):
+    source = write_shards(tmp_path / "in", {name: [1.0, 2, 4] for name in ("007", "7", "no")})
+    words = ["--input", source, "--output", tmp_path / "out", "--json", "--columns", "{007: {bits: 2}, no: {bits: 1}}"]
+    assert [feature["bits"] for feature in command(capsys, "run", *words).json["features"]] == [2, 8, 1]

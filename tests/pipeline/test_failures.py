@@ -179,3 +179,13 @@ def test_rows_that_only_the_codec_refuses_are_skipped_too(tmp_path):
     store, good = RowStore(tmp_path / "out"), ~np.isnan(x).any(axis=1)
     np.testing.assert_array_equal(store.take(["id"])["id"], np.flatnonzero(good))
     np.testing.assert_array_equal(store.packed(slice(None)), store.codec.encode(x[good]))
+
+
+def test_an_id_that_could_never_be_looked_up_is_refused(capsys, tmp_path):
+    write_shards(tmp_path / "in", {"id": [[1], [2]], "a": [1.0, 2]})
+    assert "ids are whole numbers or strings" in refused(capsys, tmp_path, 2, "--id", "id")
+
+
+def test_text_that_is_not_utf8_is_bad_data(capsys, tmp_path):
+    write_shards(tmp_path / "in", {"y": pa.array([b"ok", b"\xff"]).view(pa.string()), "a": [1.0, 2]})
+    assert "part-0.parquet: the column 'y' is invalid" in refused(capsys, tmp_path, 3, "--label", "y")

@@ -13,6 +13,7 @@ from tensorflow_metadata.proto.v0 import schema_pb2, statistics_pb2
 from featpack.pipeline import Config, run, run_fit
 from featpack.quantization import fit
 from featpack.storage import Output, RowStore
+from featpack.storage.decode import write_decoded
 from featpack.storage.describe import describe
 from job_support import mixed_table, pack
 from support import nmse, normal, same_bits, shared, shared_matrix, vectors, write_shards
@@ -89,10 +90,13 @@ def test_other_columns_pass_through_exactly(tmp_path, shard_format):
         "packed": ["a\0", None, "é"],
         "when": pa.array([datetime.datetime(2026, 1, 2, 3, 4), None, None], pa.timestamp("us", "UTC")),
         "tags": [[1, None], None, []],
+        "pair": pa.array([[1, 2], None, [3, 4]], pa.list_(pa.int32(), 2)),
         "weight": [0.1, 1e300, None],
     }
     store = pack(tmp_path, {**others, "a": [1.0, 2, 3]}, id="id", features="a", format=shard_format)
     assert store.take(list(others)).to_pydict() == pa.table(others).to_pydict()
+    write_decoded(store.table, str(tmp_path / "floats.parquet"))
+    assert pq.read_table(tmp_path / "floats.parquet").select(list(others)).to_pydict() == pa.table(others).to_pydict()
 
 
 def test_keep_and_drop(tmp_path):
@@ -214,7 +218,8 @@ def test_a_saved_fit_packs_new_rows_by_column_name(tmp_path):
         Config(input=write_shards(tmp_path / "train", table), output=tmp_path / "fit", id="id", label="label", bits=4)
     )
     assert fitted.rows == 0
-    store = pack(tmp_path, table.select(["emb", "b", "a"]).slice(100), fit=tmp_path / "fit")
+    store = pack(tmp_path, table.select(["emb", "b", "a"]).slice(100), fit=tmp_path / "fit", id="id", label="label")
+    assert "without --label" in warnings_of(store)["input"]["message"]
     assert store.fit.fit_id == fitted.tables["default"].fit_id
     assert store.fit.feature_names[:3] == ["a", "b", "emb[0]"]
     np.testing.assert_array_equal(store.packed(ALL), store.codec.encode(x[100:]))
@@ -226,3 +231,17 @@ def test_an_output_inside_the_input_folder_is_not_input(tmp_path):
         assert (
             run(Config(input=tmp_path, output=tmp_path / "out", format="parquet", bits=bits, overwrite=True)).rows == 2
         )
+
+
+def test_timestamps_that_zeros_push_onto_one_code_are_named(tmp_path):
+    when = np.where(np.arange(2000) % 100, 1.7e9 + 1000 * np.arange(2000), 0)
+    assert warnings_of(pack(tmp_path, {"when": when, "plain": normal(2000, 1)[:, 0]}))["collapsed"]["features"] == [
+        "when"
+    ]
+
+
+def test_a_file_reached_through_two_links_is_named(tmp_path):
+    source = write_shards(tmp_path / "in", {"a": [1.0, 2]})
+    (source / "again.parquet").symlink_to(source / "part-0.parquet")
+    run(Config(input=source, output=tmp_path / "out"))
+    assert "packed twice" in warnings_of(RowStore(tmp_path / "out"))["input"]["message"]

@@ -129,7 +129,8 @@ def test_ranges_can_be_chosen_for_each_column():
 
 def test_a_log_scale_keeps_every_count_apart_from_zero():
     x = np.floor(random(0).lognormal(1, 2, 200_000)).astype(np.float32)
-    assert (round_trip(x, 8)[x > 0] == 0).mean() > 0.1
+    even = round_trip(x, 8)
+    assert (even[x > 0] == even.min()).mean() > 0.1
     decoded = round_trip(x, 8, log_scale=[0])
     np.testing.assert_array_equal(decoded == 0, x == 0)
     np.testing.assert_allclose(decoded, x, rtol=0.05)
@@ -166,3 +167,20 @@ def test_any_floats_decode_to_finite_values_as_the_reference_does(bits, x, log_s
 def test_bad_options_are_named(options, message):
     with pytest.raises(ConfigError, match=message):
         fit(normal(10, 2), **options)
+
+
+@pytest.mark.parametrize("counts", [(8000, 1700, 200, 100), (9000, 1000), (1000, 9000), (9800, 100, 60, 40)])
+def test_strays_do_not_erase_small_counts_or_a_flag(counts):
+    x = np.repeat(np.arange(len(counts), dtype=np.float32), counts)
+    assert same_bits(round_trip(np.r_[x, 1e9, 1e6], 4)[:-2], x)
+
+
+def test_values_on_a_finer_lattice_than_their_gaps_are_exact():
+    x = np.float32([0, 5, 7, 12] * 100) / 4
+    assert same_bits(round_trip(x, 4), x)
+
+
+@pytest.mark.parametrize("raw", [[5], [-1], [True, False], [0.0]])
+def test_a_feature_index_must_be_one(raw):
+    with pytest.raises(ConfigError, match="index below 2"):
+        fit(normal(10, 2), raw=raw)

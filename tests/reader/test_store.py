@@ -237,3 +237,19 @@ def test_the_dequantizer_takes_any_leading_dimensions_and_device(bits, shape):
 def test_the_dequantizer_refuses_a_wrong_width_or_dtype(packed):
     with pytest.raises(PackedShapeError):
         Dequantizer(fit(normal(9, 3)))(packed)
+
+
+def test_damaged_string_offsets_are_an_error_and_no_crash(tmp_path):
+    pack(tmp_path, {"id": ["a", "bb", "ccc"], "v": [0.0, 1, 2]}, id="id")
+    (shard,) = (tmp_path / "out").rglob("part-*.arrow")
+    shard.write_bytes(
+        shard.read_bytes().replace(np.int32([0, 1, 3, 6]).tobytes(), np.int32([0, 2**30, 3, 6]).tobytes())
+    )
+    for read in (lambda store: store.lookup(["a"]), lambda store: store.column("id", [1])):
+        with pytest.raises(ShardError, match="'id' is invalid"):
+            read(FeatureStore(tmp_path / "out"))
+
+
+def test_float_ids_with_a_gap_as_pandas_writes_them(tmp_path):
+    pack(tmp_path, {"id": [7.0, np.nan, 9.0], "v": [0.0, 1, 2]}, id="id")
+    assert FeatureStore(tmp_path / "out").lookup([9, 7]).tolist() == [[2], [0]]

@@ -41,7 +41,6 @@ def separated(mark):
         *(CLEAN.replace("8,,", f"8,{word},") for word in ("NA", " n/a ", "NULL", "None", "NaN", "\\N", "#N/A", "?")),
         gzip.compress(CLEAN.encode()),
     ],
-    ids=repr,
 )
 @pytest.mark.parametrize("parts", [1, 40])
 def test_untidy_csv_gives_the_clean_result(tmp_path, content, parts):
@@ -207,7 +206,6 @@ LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
         LINES.replace('"8"', "8"),
         gzip.compress(LINES.encode()),
     ],
-    ids=repr,
 )
 @pytest.mark.parametrize("parts", [1, 30])
 def test_untidy_json_lines_give_the_clean_result(tmp_path, content, parts):

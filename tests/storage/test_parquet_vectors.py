@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from featpack.quantization import DataError
 from featpack.storage.inputs import InputOptions, Roles, cut_piece, find_files, read_piece, survey
 from featpack.storage.inputs.parquet_pages import UnusualError
 from featpack.storage.inputs.parquet_vectors import read_vectors, vector_leaves
@@ -108,3 +109,19 @@ def test_damage_never_gives_other_values_than_pyarrow(options):
             continue
         np.testing.assert_array_equal(values, expected)
     assert UnusualError in outcomes
+
+
+def test_no_flipped_bit_aborts_the_process_or_moves_a_list_to_another_row(tmp_path):
+    table = pa.table({"x": vectors(normal(20, 4)), "tags": [[row] * 4 for row in range(20)]})
+    data, path, refused = written(table, compression="none", store_schema=False), tmp_path / "x.parquet", 0
+    for position in range(4, len(data) - 8):
+        path.write_bytes(data[:position] + bytes([data[position] ^ 2]) + data[position + 1 :])
+        try:
+            source = survey(find_files([str(path)]), InputOptions(), Roles())
+            batches = [b.data for piece in source.pieces for b in read_piece(piece, source.schema, InputOptions(), 8)]
+        except DataError:
+            refused += 1
+            continue
+        for column in (column for batch in batches for column in batch.columns if pa.types.is_list(column.type)):
+            assert set(column.value_lengths().to_pylist()) == {4}
+    assert refused

@@ -6,7 +6,7 @@ import pytest
 
 from featpack.quantization import DataError
 from featpack.storage import load_fit
-from job_support import mixed_table, pack
+from job_support import mixed_table, nested_table, pack
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +48,11 @@ def test_serving_needs_neither_beam_nor_torch(job):
     )
     printed = subprocess.check_output([sys.executable, "-c", script, job.table.output.folder], text=True)
     assert printed.splitlines() == ["(1, 8)", "set()"]
+
+
+def test_features_in_structs_are_served_from_the_jobs_own_input(tmp_path):
+    table = nested_table()
+    job = pack(tmp_path, table)
+    assert job.fit.feature_names == ["a", "y.score", "v[0]", "v[1]", "v[2]"]
+    np.testing.assert_array_equal(job.fit.encode(table), job.packed([0, 1]))
+    np.testing.assert_array_equal(job.fit.encode({"a": 2, "y": {"score": 3}, "v": [1, 0, 2]}), job.packed([1]))

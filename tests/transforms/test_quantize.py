@@ -7,7 +7,7 @@ from apache_beam.testing.util import assert_that, equal_to
 
 from featpack.quantization import ConfigError
 from featpack.transforms import FitQuantizer, Quantize
-from job_support import mixed_table, pack
+from job_support import mixed_table, nested_table, pack
 
 
 def id_and_bytes(batch):
@@ -60,3 +60,17 @@ def test_bad_elements_are_explained(elements, message):
 def test_options_are_checked_at_once():
     with pytest.raises(ConfigError, match="Did you mean 'bits'"):
         FitQuantizer(bitz=4)
+
+
+@pytest.mark.parametrize("table", [nested_table(), pa.table({"id": [1, 2, 3], "x": [None, [1.0, 2], [3.0, 5]]})])
+def test_single_rows_with_structs_or_a_null_first_vector(tmp_path, table):
+    expected = list(id_and_bytes(pack(tmp_path, table).take(["id", "packed"])))
+    with beam.Pipeline(FnApiRunner()) as pipeline:
+        batches = pipeline | beam.Create(table.to_batches(1), reshuffle=False)
+        assert_that(batches | Quantize(batches | FitQuantizer()) | beam.FlatMap(id_and_bytes), equal_to(expected))
+
+
+def test_a_feature_that_only_later_batches_have_is_not_dropped():
+    with pytest.raises(Exception, match="differ in their features"), beam.Pipeline(FnApiRunner()) as pipeline:
+        batches = [pa.table({"a": [1.0]}), pa.table({"a": [1.0], "b": [2.0]})]
+        _ = pipeline | beam.Create(batches, reshuffle=False) | FitQuantizer()
