@@ -1,12 +1,11 @@
 """Whole jobs on two cores, start-up included."""
 
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 
 from .inputs import dataset
-from .measure import Figure, featpack, peer, run_all, run_once
+from .measure import PYTHON, Figure, featpack, peer, run_all, run_once
 
 TFT_PYTHON = ".venv-tft/bin/python"
 
@@ -46,7 +45,7 @@ def pipelines(rows: int, repeats: int) -> Iterator[Figure]:
     own = rows * 128 / seconds / 1e6
     for what, name, python, share, target in (
         ("TensorFlow Transform's", "tensorflow_transform", TFT_PYTHON, 4, ">= 20"),
-        ("those of GiGL's method", "gigl_method", sys.executable, 25, ">= 50"),
+        ("those of GiGL's method", "gigl_method", PYTHON, 25, ">= 50"),
     ):
         other = rows // share * 128 / run_once(peer(name, dataset("vector", rows // share), python)).seconds / 1e6
         yield Figure(
@@ -59,7 +58,7 @@ def pipelines(rows: int, repeats: int) -> Iterator[Figure]:
 
 def startup(rows: int, repeats: int) -> Iterator[Figure]:
     job = featpack(dataset("vector", 20_000), "--id", "id")
-    cost = run_all({"job": job, "beam": [sys.executable, "-c", "import apache_beam"]}, repeats)
+    cost = run_all({"job": job, "beam": [PYTHON, "-c", "import apache_beam"]}, repeats)
     warm, beam = cost["job"].seconds, cost["beam"].seconds
     yield Figure(
         "Time of a 20,000-row job over that of importing Beam",

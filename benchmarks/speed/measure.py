@@ -4,7 +4,6 @@ import contextlib
 import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ import psutil
 from .inputs import FOLDER
 
 OUTPUT = FOLDER / "out"
+PYTHON = ".venv-bench/bin/python"
 
 
 class Cost(NamedTuple):
@@ -44,11 +44,11 @@ class Figure:
 
 
 def featpack(source: Path, *options: str) -> list[str]:
-    command = [str(Path(sys.executable).with_name("featpack")), "run", "--input", str(source), "--output", str(OUTPUT)]
+    command = [str(Path(PYTHON).with_name("featpack")), "run", "--input", str(source), "--output", str(OUTPUT)]
     return [*command, "--bits", "4", "--workers", "2", *options]
 
 
-def peer(name: str, source: Path, python: str = sys.executable) -> list[str]:
+def peer(name: str, source: Path, python: str = PYTHON) -> list[str]:
     return [python, str(Path(__file__).with_name("peers.py")), name, str(source), str(OUTPUT)]
 
 
@@ -62,7 +62,7 @@ def run_once(command: list[str], env: dict[str, str] | None = None) -> Cost:
                 memory = [each.memory_info() for each in (process, *process.children(recursive=True))]
                 peak = max(peak, sum(each.rss - each.shared for each in memory) + memory[0].shared)
             with contextlib.suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
-                process.wait(0.1)
+                process.wait(0.2)
         seconds = time.perf_counter() - start
         if process.returncode:
             log.seek(0)
