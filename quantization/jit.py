@@ -53,7 +53,7 @@ def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
 def frozen(array: np.ndarray) -> np.ndarray:
     """A read-only view. numba compiles writable and read-only arguments apart; this keeps it to one."""
     view = array.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 

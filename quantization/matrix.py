@@ -1,5 +1,6 @@
 """Checking the arrays that callers hand in."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,16 @@ def float_matrix(x: Any, width: int | None = None) -> np.ndarray:
     return as_float32(values)
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Starts on a cache line. NumPy promises only 16 bytes, which splits every other vector store over two lines."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % 64)
+
+
 def output_array(out: np.ndarray | None, shape: tuple[int, ...], dtype: type) -> np.ndarray:
     """A new array, or the caller's if it is exactly what is needed."""
     if out is None:
-        return np.empty(shape, dtype)
+        return aligned_empty(shape, dtype)
     if not isinstance(out, np.ndarray) or out.shape != shape or out.dtype != dtype or not out.flags.writeable:
         got = f"{out.dtype} {list(out.shape)}" if isinstance(out, np.ndarray) else type(out).__name__
         raise ConfigError(f"out must be a writable {np.dtype(dtype)} array of shape {list(shape)}, got {got}")

@@ -114,8 +114,11 @@ def row_addresses(packed: np.ndarray) -> np.ndarray:
 def prefetch_row(addresses: np.ndarray, row: int, size: int) -> None:
     """Start loading the first `size` bytes of a row that comes a little after `row`."""
     start = addresses[min(row + PREFETCH_ROWS, len(addresses) - 1)]
-    for line in range(start & -64, start + size, 64):
-        prefetch(line)
+    prefetch(start)
+    prefetch(start + size - 1)
+    if size > 64:  # Short rows are spared the loop's set-up.
+        for line in range(start + 64, start + size - 1, 64):
+            prefetch(line)
 
 
 @kernel

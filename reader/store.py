@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..quantization import ConfigError
+from ..quantization.matrix import aligned_empty
 from ..quantization.memory import gather_bytes
 from ..storage import Output, RowStore
 from ..storage.rowstore import Duplicates, as_rows, check_rows
@@ -100,16 +101,18 @@ class FeatureStore:
         """`[*rows.shape, features]` for row numbers, a slice or a boolean mask. Negative numbers are errors."""
         if not self._on_cpu:
             return self._decoder(self.packed(rows))
-        if self._matrix is None and self.threads == 1:
-            return self._decoder.finish(torch.from_numpy(self._rows.decode(on_host(rows))))
-        flat, shape = as_rows(on_host(rows), len(self))
-        values = np.empty((len(flat), self.codec.width), np.float32)
-        in_threads(self._decode, flat, values, self.threads)
-        return self._decoder.finish(torch.from_numpy(values.reshape(*shape, self.codec.width)))
+        flat, shape = as_rows(on_host(rows), len(self._rows))
+        values = aligned_empty((len(flat), self.codec.width), np.float32)
+        if self.threads > 1:
+            in_threads(self._decode, flat, values, self.threads)
+        else:
+            self._decode(flat, values)
+        tensor = torch.from_numpy(values if len(shape) == 1 else values.reshape(*shape, self.codec.width))
+        return tensor if self._fill is None and self.dtype is torch.float32 else self._decoder.finish(tensor)
 
     def _decode(self, rows: np.ndarray, out: np.ndarray) -> None:
         if (matrix := self._matrix) is None:
-            self._rows.decode(rows, out)
+            self._rows.decode_flat(rows, out)
         else:
             self.codec.decode_at(_addresses(matrix, rows), out)
 

@@ -31,6 +31,8 @@ def _digest(shards: list[Shard]) -> str:
 
 def as_rows(rows: Any, total: int) -> tuple[np.ndarray, tuple[int, ...]]:
     """Row numbers, a slice or a boolean mask as flat int64, and the shape that the result takes."""
+    if type(rows) is np.ndarray and rows.ndim == 1 and rows.dtype == np.int64 and rows.flags.c_contiguous:
+        return frozen(rows), rows.shape
     array = np.arange(*rows.indices(total)) if isinstance(rows, slice) else np.asarray(rows)
     if array.dtype == bool and array.shape == (total,):
         array = np.flatnonzero(array)
@@ -108,8 +110,12 @@ class RowStore:
         out = output_array(out, (*shape, self.codec.width), np.float32)
         if not out.flags.c_contiguous:
             raise ConfigError("out must be C-contiguous")
-        self._gather(flat, out.reshape(len(flat), self.codec.width), self.codec.decode_at)
+        self.decode_flat(flat, out.reshape(len(flat), self.codec.width))
         return out
+
+    def decode_flat(self, rows: np.ndarray, out: np.ndarray) -> None:
+        """`decode` for rows that `as_rows` gave. A training loop pays for every call on this path."""
+        self._gather(rows, out, self.codec.decode_at)
 
     def packed(self, rows: Any) -> np.ndarray:
         """uint8 `[*rows.shape, bytes]`."""

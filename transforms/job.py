@@ -1,5 +1,6 @@
 """Both passes and the commit as one Beam transform."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from .units import COUNTS, FAULTS, Fault, PlanFile, UnitDoFn
 from .write import WriteUnit
 
 Part = tuple[tuple[int, str], Summary]
+_ONE_LEVEL_UNITS = 64
 
 
 class PackFiles(beam.PTransform):
@@ -30,9 +32,17 @@ class PackFiles(beam.PTransform):
     unit and commits nothing.
     """
 
-    def __init__(self, plan: PlanFile, unfitted: Iterable[int], pack: bool, cancelled: str | None = None) -> None:
+    def __init__(
+        self, plan: PlanFile, units: int, unfitted: Iterable[int], pack: bool, cancelled: str | None = None
+    ) -> None:
         super().__init__()
+        self._units = units
         self._plan, self._unfitted, self._pack, self._cancelled = plan, frozenset(unfitted), pack, cancelled
+
+    def _merge(self) -> beam.PTransform:
+        """Many units merge in two levels, or one worker would fetch every unit's summary of a block of features."""
+        merge = beam.CombinePerKey(MergeSummaries())
+        return merge.with_hot_key_fanout(math.isqrt(self._units)) if self._units > _ONE_LEVEL_UNITS else merge
 
     def expand(self, root: beam.pvalue.PBegin) -> beam.PCollection:
         start = root | "Start" >> beam.Impulse()
@@ -50,7 +60,7 @@ class PackFiles(beam.PTransform):
             scanned = units | "Scan" >> beam.ParDo(scan).with_outputs(FAULTS, COUNTS, main="parts")
             fit_faults = (
                 scanned.parts
-                | "MergeStatistics" >> beam.CombinePerKey(MergeSummaries())
+                | "MergeStatistics" >> self._merge()
                 | "KeyByTable" >> beam.Map(_key_by_table)
                 | "GatherTable" >> beam.GroupByKey()
                 | "Fit" >> beam.FlatMap(save_fit, self._plan, AsIter(scanned[COUNTS]), AsIter(scanned[FAULTS]))
@@ -61,7 +71,7 @@ class PackFiles(beam.PTransform):
             write = _Stoppable(self._plan, WriteUnit(self._plan), self._cancelled)
             written = units | "Write" >> beam.ParDo(write, first_faults).with_outputs(FAULTS, COUNTS, main="parts")
             faults, receipts = AsList(written[FAULTS]), AsList(written[COUNTS])
-            parts = AsIter(written.parts | "MergeDamage" >> beam.CombinePerKey(MergeSummaries()))
+            parts = AsIter(written.parts | "MergeDamage" >> self._merge())
         return start | "Commit" >> beam.Map(_finish, self._plan, self._cancelled, first_faults, faults, receipts, parts)
 
 

@@ -54,6 +54,10 @@ def peer(name: str, source: Path, python: str = PYTHON) -> list[str]:
 
 def run_once(command: list[str], env: dict[str, str] | None = None) -> Cost:
     shutil.rmtree(OUTPUT, ignore_errors=True)
+    for path in (path for word in command if Path(word).parent == FOLDER for path in Path(word).glob("*")):
+        with path.open("rb", buffering=0) as file:  # Every program starts with its input in the page cache.
+            while file.read(2**20):
+                pass
     with tempfile.TemporaryFile() as log:
         start, peak = time.perf_counter(), 0
         process = psutil.Popen(command, stdout=log, stderr=log, env=env)

@@ -13,7 +13,8 @@ from ..planner import Job
 
 def transform_of(job: Job, cancelled: str | None = None) -> PackFiles:
     folder = job.plan.folder
-    return PackFiles(PlanFile(folder.path(folder.plan), job.checksum), job.unfitted, job.plan.pack, cancelled)
+    plan_file = PlanFile(folder.path(folder.plan), job.checksum)
+    return PackFiles(plan_file, len(job.plan.units), job.unfitted, job.plan.pack, cancelled)
 
 
 def start(transform: PackFiles, runner: Any, options: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from numba.core import types
 
 from ..bitpack import BitLayout, BitOrder
 from ..jit import FLOATS, I8, I32, INTS, LANES, address_of, byte_at, intrinsic, kernel, load, prefetch, splat, store
+from ..matrix import aligned_empty
 from ..memory import prefetch_row
 from ..plain import checked_array
 from ..thresholds import Thresholds
@@ -48,7 +49,8 @@ class Affine(Segment):
         # Flipping the top bit turns two's complement into a code that counts up from the lowest level.
         self.flip = self.signed << (self.bits - 1)
         self._inverse = np.divide(1, self.step, out=np.zeros(width, np.float32), where=np.abs(self.step) > 1e-38)
-        self._parameters = np.stack([self.zero + np.float32(self.flip), self.step, self.offset])
+        self._parameters = aligned_empty((3, width), np.float32)
+        self._parameters[:] = self.zero + np.float32(self.flip), self.step, self.offset
         first, _, shift = self.layout.positions[:, :LANES]
         self._shifts = np.zeros(LANES, np.int32)
         self._shifts[: len(first)] = 8 * first + shift - 8

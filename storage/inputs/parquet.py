@@ -18,6 +18,7 @@ from .parquet_vectors import read_vectors, vector_leaves
 
 # Any buffer makes the reader stream pages, instead of loading a whole column chunk. Each column has its own.
 _LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 2**16, 2**26
+_FAST_BYTES = 2**17  # In a smaller row group, setting up the fast reader costs more than it saves.
 
 
 class Parquet(TypedFormat):
@@ -74,7 +75,8 @@ def _group(
     file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, window_bytes: int, group: int
 ) -> Iterator[pa.RecordBatch]:
     """A row group, with its float vectors read the fast way for as long as they allow it."""
-    leaves, done = vector_leaves(reader, columns), 0
+    large = reader.metadata.row_group(group).total_byte_size >= _FAST_BYTES
+    leaves, done = vector_leaves(reader, columns) if large else {}, 0
     if leaves:
         with suppress(UnusualError):
             others = [name for name in columns if name not in leaves]

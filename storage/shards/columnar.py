@@ -1,7 +1,7 @@
 """Shards as Arrow IPC files, which can be memory-mapped, and as Parquet."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -10,14 +10,39 @@ from ..columns import for_parquet
 from .format import BatchWriter, ShardFormat, Stamp
 
 _ROW_GROUP_BYTES = 2**25
+_BATCH_BYTES = 2**16
+
+
+class _Gathering:
+    """Hands batches on in tables of at least `size` bytes, so that tiny input files do not make tiny batches."""
+
+    def __init__(self, write: Callable[[pa.Table], None], size: int) -> None:
+        self._write, self._size = write, size
+        self._batches: list[pa.RecordBatch] = []
+        self._bytes = 0
+
+    def write_batch(self, batch: pa.RecordBatch) -> None:
+        self._batches.append(batch)
+        self._bytes += batch.nbytes
+        if self._bytes >= self._size:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._batches:
+            self._write(pa.Table.from_batches(self._batches))
+        self._batches, self._bytes = [], 0
 
 
 class ArrowShards(ShardFormat):
     name = "arrow"
     suffix = ".arrow"
 
-    def writer(self, sink: BinaryIO, schema: pa.Schema, stamp: Stamp) -> AbstractContextManager[BatchWriter]:
-        return pa.ipc.new_file(sink, schema.with_metadata(stamp.metadata()))
+    @contextmanager
+    def writer(self, sink: BinaryIO, schema: pa.Schema, stamp: Stamp) -> Iterator[BatchWriter]:
+        with pa.ipc.new_file(sink, schema.with_metadata(stamp.metadata())) as writer:
+            batches = _Gathering(lambda table: writer.write_table(table.combine_chunks()), _BATCH_BYTES)
+            yield batches
+            batches.flush()
 
     def stamp(self, file: pa.NativeFile) -> Stamp:
         return Stamp.of(pa.ipc.open_file(file).schema.metadata)
@@ -32,26 +57,6 @@ class ArrowShards(ShardFormat):
             yield batch
 
 
-class _RowGroups:
-    """Gathers batches into row groups of a useful size."""
-
-    def __init__(self, writer: "pa.parquet.ParquetWriter") -> None:
-        self._writer = writer
-        self._batches: list[pa.RecordBatch] = []
-        self._bytes = 0
-
-    def write_batch(self, batch: pa.RecordBatch) -> None:
-        self._batches.append(batch)
-        self._bytes += batch.nbytes
-        if self._bytes >= _ROW_GROUP_BYTES:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._batches:
-            self._writer.write_table(pa.Table.from_batches(self._batches).cast(self._writer.schema))
-        self._batches, self._bytes = [], 0
-
-
 class ParquetShards(ShardFormat):
     name = "parquet"
     suffix = ".parquet"
@@ -64,7 +69,7 @@ class ParquetShards(ShardFormat):
         options = {"use_dictionary": repeating, "write_statistics": repeating, "write_page_checksum": True}
         schema = pa.schema([field.with_type(for_parquet(field.type)) for field in schema])
         with pq.ParquetWriter(sink, schema.with_metadata(stamp.metadata()), compression="zstd", **options) as writer:
-            groups = _RowGroups(writer)
+            groups = _Gathering(lambda table: writer.write_table(table.cast(writer.schema)), _ROW_GROUP_BYTES)
             yield groups
             groups.flush()
 

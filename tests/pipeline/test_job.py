@@ -42,6 +42,12 @@ def test_sharding_order_and_workers_do_not_change_the_fit(tmp_path):
     np.testing.assert_array_equal(many.packed(ALL), one.packed(order))
 
 
+def test_a_merge_in_two_levels_gives_the_same_fit(tmp_path):
+    x = normal(7000, 2)
+    store = pack(tmp_path, {"x": vectors(x)}, num_shards=70, workers=3)
+    assert (store.fit.fit_id, store.table.quality()["rows"]) == (fit(x).fit_id, 7000)
+
+
 @pytest.mark.parametrize("row_group_size", [5000, 60_000])
 def test_one_large_file_is_shared_among_the_workers(tmp_path, row_group_size):
     table = {"id": np.arange(60_000), "x": vectors(normal(60_000, 4))}

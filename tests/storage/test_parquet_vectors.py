@@ -28,6 +28,13 @@ WRITERS = st.fixed_dictionaries(
 )
 
 
+@pytest.fixture(autouse=True, scope="module")
+def small_groups_too():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("featpack.storage.inputs.parquet._FAST_BYTES", 0)
+        yield
+
+
 def fast(data, batch_rows=64):
     file = pa.BufferReader(data)
     reader = pq.ParquetFile(file)

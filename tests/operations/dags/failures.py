@@ -13,8 +13,6 @@ with DAG("failures", default_args={"retries": 1, "retry_delay": timedelta(0), "i
     FeatpackOperator(task_id="bad_options", output_dir=f"{ROOT}/unused", options={"bitz": 4})
     FeatpackOperator(task_id="bad_data", input=f"{ROOT}/corrupt", output_dir=f"{ROOT}/unused")
     FeatpackOperator(task_id="gate", output_dir=f"{ROOT}/gated", config=f"{ROOT}/strict.yaml")
-    # The first try cannot create its output, which is exit status 1.
-    FeatpackOperator(
-        task_id="passing", output_dir=ROOT + "/{{ 'strict.yaml/out' if ti.try_number == 1 else 'retried' }}"
-    )
+    # The first try cannot reach its output, whose name is too long, which is exit status 1.
+    FeatpackOperator(task_id="passing", output_dir=ROOT + "/{{ 'n' * 300 if ti.try_number == 1 else 'retried' }}")
     FeatpackOperator(task_id="timeout", output_dir=f"{ROOT}/timeout", retries=0, execution_timeout=timedelta(seconds=2))
