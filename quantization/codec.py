@@ -14,10 +14,11 @@ from .errors import BadValueError, DataError
 from .forms import Mask, Raw, Segment
 from .jit import frozen
 from .matrix import float_matrix, output_array
-from .memory import has_nan, row_addresses, row_major, scatter_columns
+from .memory import gather_bytes, has_nan, row_addresses, row_major, scatter_columns
 from .plain import Plain, checked_array, split_arrays
 
 _CHUNK_VALUES = 2**18
+_FEW_ROWS, _GATHER_BYTES = 256, 2**19
 
 
 class PackedShapeError(DataError):
@@ -159,6 +160,19 @@ class Codec(Plain):
                 values = np.empty((len(addresses[rows]), len(segment.columns)), np.float32)
                 segment.decode(addresses[rows] + span.start, values)
                 scatter_columns(values, segment.columns, out[rows])
+
+    def decode_scattered(self, addresses: np.ndarray, out: np.ndarray) -> None:
+        """`decode_at` for rows spread over more memory than the caches hold.
+
+        A loop that only copies keeps more page walks in flight than one that decodes, so copying first is faster.
+        """
+        if len(addresses) < _FEW_ROWS:
+            self.decode_at(addresses, out)
+            return
+        step = max(_GATHER_BYTES // max(self.bytes_per_row, 1), _FEW_ROWS)
+        for start in range(0, len(addresses), step):
+            packed = gather_bytes(addresses[start : start + step], self.bytes_per_row)
+            self.decode_at(row_addresses(packed), out[start : start + step])
 
     def _chunks(self, rows: int) -> Iterator[slice]:
         step = max(_CHUNK_VALUES // max(self.width, 1), 256)

@@ -114,7 +114,7 @@ class FeatureStore:
         if (matrix := self._matrix) is None:
             self._rows.decode_flat(rows, out)
         else:
-            self.codec.decode_at(_addresses(matrix, rows), out)
+            self.codec.decode_scattered(_addresses(matrix, rows), out)
 
     def packed(self, rows: Any) -> torch.Tensor:
         """uint8 `[*rows.shape, bytes]` on the store's device, for `dequantizer()`. Pinned if the store is."""

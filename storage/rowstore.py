@@ -115,7 +115,7 @@ class RowStore:
 
     def decode_flat(self, rows: np.ndarray, out: np.ndarray) -> None:
         """`decode` for rows that `as_rows` gave. A training loop pays for every call on this path."""
-        self._gather(rows, out, self.codec.decode_at)
+        self._gather(rows, out, self.codec.decode_scattered)
 
     def packed(self, rows: Any) -> np.ndarray:
         """uint8 `[*rows.shape, bytes]`."""
