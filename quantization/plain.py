@@ -3,12 +3,16 @@
 import dataclasses
 import io
 import json
+import threading
 from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
 _ARRAY = "$array"
+
+# NumPy parses a header with `ast`, which in CPython 3.11 can raise a SystemError if two threads use it at once.
+NPY_HEADER_LOCK = threading.RLock()
 
 
 class Plain:
@@ -67,7 +71,8 @@ def pack_arrays(arrays: Mapping[str, np.ndarray]) -> bytes:
 
 
 def unpack_arrays(data: bytes) -> Mapping[str, np.ndarray]:
-    return np.load(io.BytesIO(data), allow_pickle=False)
+    with NPY_HEADER_LOCK:
+        return dict(np.load(io.BytesIO(data), allow_pickle=False))
 
 
 def to_bytes(plain: Mapping[str, Any]) -> bytes:

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...quantization.errors import ConfigError, DataError, did_you_mean, listing
+from ...quantization.plain import NPY_HEADER_LOCK
 from ..rows import MAX_RECORD_BYTES, pooled, record_batch
 from .format import Batch, Findings, InputFile, Piece, TypedFormat
 from .options import InputOptions, Roles
@@ -73,7 +74,8 @@ def _npy(source: Any, offset: int, size: int) -> _Array:
     try:
         first_version = np.lib.format.read_magic(head) == (1, 0)
         read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = read(head)
+        with NPY_HEADER_LOCK:
+            shape, fortran, dtype = read(head)
     except (ValueError, SyntaxError, TypeError, RecursionError, tokenize.TokenError) as error:
         raise DataError(f"its NumPy header is damaged ({str(error)[:200]}). Write it again.") from None
     array = _Array(source, offset + head.tell(), dtype, shape, fortran and len(shape) > 1)
