@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from .distribution import Distribution
 from .jit import frozen, summing_kernel
@@ -102,8 +103,13 @@ class FeatureCollector:
 
     def add(self, x: np.ndarray) -> None:
         block = x[:, self._columns]
-        if block.T.flags.c_contiguous and len(block) <= MAX_ROWS:
-            self._add_columns(block.T, len(block))
+        (down, across), rows = block.strides, len(block)
+        if block.T.flags.c_contiguous and rows <= MAX_ROWS:
+            self._add_columns(block.T, rows)
+            return
+        if down == 4 and across % 4 == 0 and rows <= min(across // 4, MAX_ROWS):
+            # Taking in the gaps between the columns makes them one contiguous array. No kernel reads the gaps.
+            self._add_columns(as_strided(block.T, (block.shape[1], across // 4), (across, 4)), rows)
             return
         # The padding keeps the columns out of each other's cache sets.
         columns = np.empty((block.shape[1], min(len(block), _CHUNK_ROWS) + 16), np.float32)

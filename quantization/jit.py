@@ -28,7 +28,7 @@ PREFETCH_ROWS = 16
 
 
 def _compile(function: Kernel, **flags: Any) -> Kernel:
-    flags.update(nogil=True, error_model="numpy")
+    flags = {"nogil": True, "error_model": "numpy"} | flags
     try:
         return cast(Kernel, numba.njit(cache=True, **flags)(function))
     except RuntimeError:  # Neither the install nor the home folder is writable, so there is nowhere to cache.
@@ -38,6 +38,11 @@ def _compile(function: Kernel, **flags: Any) -> Kernel:
 def kernel(function: Kernel) -> Kernel:
     """Compile with strict IEEE arithmetic, so that every machine gets the same bits."""
     return _compile(function)
+
+
+def brief_kernel(function: Kernel) -> Kernel:
+    """A `kernel` that keeps the GIL: it is done in microseconds, and waking another thread would take longer."""
+    return _compile(function, nogil=False)
 
 
 def summing_kernel(function: Kernel) -> Kernel:
@@ -81,6 +86,30 @@ def byte_at(_: Any, address: Any) -> Any:
         return builder.zext(load(builder, args[0], I8), I64)
 
     return types.int64(types.int64), generate
+
+
+@intrinsic
+def word_at(_: Any, address: Any) -> Any:
+    """The eight bytes at an address, as int64."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return load(builder, args[0], I64)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def _pointer(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], I8.as_pointer())
+
+    return types.voidptr(types.int64), generate
+
+
+@kernel
+def bytes_at(address: int, size: int) -> np.ndarray:
+    """A uint8 array over memory that the caller keeps alive."""
+    return numba.carray(_pointer(address), size, np.uint8)
 
 
 @intrinsic

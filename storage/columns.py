@@ -145,8 +145,22 @@ def to_matrix(arrays: Sequence[pa.Array], layout: Layout, rows: int) -> tuple[np
 def batch_matrix(batch: pa.RecordBatch, layout: Layout) -> tuple[np.ndarray, list[BadValueError]]:
     """`to_matrix` of a batch that has just the layout's columns. Float32 scalars take one call instead of one each."""
     if len(layout.columns) == layout.width > 1 and len(batch) and set(batch.schema.types) == {pa.float32()}:
-        return batch.to_tensor(null_to_nan=True, row_major=False).to_numpy(), []
+        x = _side_by_side(batch.columns)
+        return batch.to_tensor(null_to_nan=True, row_major=False).to_numpy() if x is None else x, []
     return to_matrix(batch.columns, layout, len(batch))
+
+
+def _side_by_side(arrays: list[pa.Array]) -> np.ndarray | None:
+    """Float32 columns as a matrix without a copy, if they have no nulls and lie evenly spaced in one buffer."""
+    if any(array.null_count for array in arrays):
+        return None
+    starts = [array.buffers()[1].address + 4 * array.offset for array in arrays]
+    rows, memory, stride = len(arrays[0]), arrays[0].buffers()[1], starts[1] - starts[0]
+    if stride < 4 * rows or stride % 4 or starts[-1] + 4 * rows > memory.address + memory.size:
+        return None
+    if starts != list(range(starts[0], starts[-1] + 1, stride)):
+        return None
+    return np.ndarray((rows, len(arrays)), np.float32, memory, starts[0] - memory.address, (4, stride))
 
 
 def to_labels(array: pa.Array) -> Labels:

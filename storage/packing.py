@@ -182,7 +182,9 @@ class ShardColumns:
     def batch(self, rows: Rows) -> pa.RecordBatch:
         """From rows that were parsed with the fit."""
         assert rows.packed is not None
-        arrays = rows.data.select(self._spec.passed).columns
+        # A float column may be a slice of all the batch's floats, which a waiting shard batch must not keep alive.
+        passed = rows.data.select(self._spec.passed).columns
+        arrays = [pa.concat_arrays([array]) if pa.types.is_floating(array.type) else array for array in passed]
         for feature, entries in zip(self._fit.sparse, rows.sparse, strict=True):
             arrays += feature.encode(entries)
         start = rows.packed.shape[1] - 4 * sum(column.width for column in self._raw)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,11 +15,13 @@ from ..columns import is_vector, item_type, plain_array
 from .format import Batch, InputFile, Piece, TypedFormat, holders
 from .options import InputOptions, Roles
 from .parquet_pages import UnusualError
+from .parquet_scalars import FLOAT_TYPES, read_scalars, scalar_leaves
 from .parquet_vectors import read_vectors, vector_leaves
 
 # Any buffer makes the reader stream pages, instead of loading a whole column chunk. Each column has its own.
 _LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 2**16, 2**26
-_FAST_BYTES = 2**17  # In a smaller row group, setting up the fast reader costs more than it saves.
+# In a smaller row group, setting up the fast reader of vectors or of scalars costs more than it saves.
+_FAST_BYTES, _FAST_ROWS = 2**17, 2**13
 
 
 class Parquet(TypedFormat):
@@ -51,7 +54,7 @@ class Parquet(TypedFormat):
             held = dict.fromkeys(holders(columns, stored.names))
             chosen = list({name: None for name in columns if name in held} | held)
             try:
-                read_group = partial(_group, opened, reader, chosen, batch_rows, share)
+                read_group = partial(_group, opened, reader, chosen, batch_rows, buffer)
                 for batch in _rows(reader, read_group, row, piece.stop):
                     row += len(batch)
                     yield Batch(batch)
@@ -60,7 +63,7 @@ class Parquet(TypedFormat):
                     raise
                 # Arrow writes a null in a column of fixed-size lists, but can read it only as a plain list.
                 reader = reopen(metadata=_without_arrow_types(reader.metadata))
-                read_group = partial(_group, opened, reader, chosen, batch_rows, share)
+                read_group = partial(_group, opened, reader, chosen, batch_rows, buffer)
                 for batch in _rows(reader, read_group, row, piece.stop):
                     yield Batch(batch.cast(pa.schema(map(stored.field, batch.schema.names))))
 
@@ -74,26 +77,47 @@ def _without_arrow_types(metadata: pq.FileMetaData) -> pq.FileMetaData:
 def _group(
     file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, window_bytes: int, group: int
 ) -> Iterator[pa.RecordBatch]:
-    """A row group, with its float vectors read the fast way for as long as they allow it."""
-    large = reader.metadata.row_group(group).total_byte_size >= _FAST_BYTES
-    leaves, done = vector_leaves(reader, columns) if large else {}, 0
-    if leaves:
-        with suppress(UnusualError):
-            others = [name for name in columns if name not in leaves]
-            rest = _checked(reader, group, others, batch_rows) if others else iter(())
-            fields = [reader.schema_arrow.field(name) for name in leaves]
-            vectors = [read_vectors(file, reader, group, *leaf, batch_rows, window_bytes) for leaf in leaves.items()]
-            for arrays in zip(*vectors, strict=True):
-                batch = next(rest, None) if others else pa.record_batch([arrays[0]], ["rows"]).select([])
-                if batch is None or len(batch) != len(arrays[0]):
-                    raise UnusualError
-                yield pa.record_batch([*batch.columns, *arrays], pa.schema([*batch.schema, *fields]))
-                done += len(batch)
-            return
+    """A row group, with its floats read the fast way for as long as they allow it."""
+    done = 0
+    with suppress(UnusualError):
+        for batch in _fast(file, reader, columns, batch_rows, window_bytes, group):
+            yield batch
+            done += len(batch)
+        return
     for batch in _checked(reader, group, columns, batch_rows):
         if done < len(batch):
             yield batch.slice(done) if done else batch
         done = max(done - len(batch), 0)
+
+
+def _fast(
+    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, window_bytes: int, group: int
+) -> Iterator[pa.RecordBatch]:
+    metadata = reader.metadata.row_group(group)
+    names: list[str] = []
+    readers: list[Iterator[list[pa.Array]]] = []
+    for name, leaf in vector_leaves(reader, columns).items() if metadata.total_byte_size >= _FAST_BYTES else ():
+        names.append(name)
+        readers.append([array] for array in read_vectors(file, reader, group, name, leaf, batch_rows, window_bytes))
+    for kind in FLOAT_TYPES if metadata.num_rows >= _FAST_ROWS else ():
+        if leaves := scalar_leaves(reader, columns, kind):
+            names += leaves
+            readers.append(read_scalars(file, reader, group, list(leaves.values()), kind, batch_rows, window_bytes))
+    if not readers:
+        raise UnusualError
+    stored, fast = reader.schema_arrow, set(names)
+    others = [name for name in columns if name not in fast]
+    rest = _checked(reader, group, others, batch_rows)
+    schema = pa.schema(map(stored.field, columns))
+    for (*parts,) in zip(*readers, strict=True):  # Holding zip's own tuple would make it keep an older batch alive.
+        arrays = dict(zip(names, chain.from_iterable(parts), strict=True))
+        if others:
+            if (batch := next(rest, None)) is None or len(batch) != len(parts[0][0]):
+                raise UnusualError
+            if batch.schema.names != others:  # pyarrow takes a dotted name for a struct's field too.
+                raise UnusualError
+            arrays.update(zip(others, batch.columns, strict=True))
+        yield pa.RecordBatch.from_arrays([arrays[name] for name in columns], schema=schema)
 
 
 def _checked(reader: pq.ParquetFile, group: int, columns: list[str], batch_rows: int) -> Iterator[pa.RecordBatch]:

@@ -1,124 +1,200 @@
-"""The data pages of one Parquet column chunk of floats, checked and decompressed."""
+"""The pages of one Parquet column chunk, checked and decompressed several at a time."""
 
 import zlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-CODECS = {"UNCOMPRESSED": None, "SNAPPY": "snappy", "ZSTD": "zstd", "GZIP": "gzip"}
+from ...quantization.jit import address_of, brief_kernel, i64, kernel
+
+MAX_VALUES = 2**26
+"""Of a page or a batch."""
+# A page is a row of int64. Its stored bytes run from START to STOP, and those from BODY on may be compressed. Once
+# read, the body is the SIZE bytes at ADDRESS. In version 2 the levels lie before it, at the addresses REPETITION and
+# DEFINITION, up to LEVELS_END. Otherwise those three are 0.
+START, BODY, STOP, SIZE, COMPRESSED, CHECKSUM, ADDRESS, COUNT, ENCODING, REPETITION, DEFINITION, LEVELS_END = range(12)
+DICTIONARY = -1
+"""The ENCODING of the page that holds the dictionary."""
 PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY = 0, 2, 3, 8
-_DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3
+
+_CODECS = {"UNCOMPRESSED": None, "SNAPPY": "snappy", "ZSTD": "zstd", "GZIP": "gzip"}
 _HEADER_BYTES, _MAX_PAGE_BYTES = 1024, 2**26
+_PAGES_AT_ONCE, _BYTES_AT_ONCE = 64, 2**20  # More would leave the processor's cache before they are decoded.
+_FIELDS = 9
 
 
 class UnusualError(Exception):
     """The column chunk is not of the plain kind read here. Whether it is valid is for pyarrow to say."""
 
 
-class Page(NamedTuple):
-    """The parts are read-only uint8. A dictionary page has no levels."""
+class Chunk(NamedTuple):
+    """A leaf column's part of a row group, as the footer describes it."""
 
-    size: int
-    encoding: int
-    values: np.ndarray
-    repetition: np.ndarray | None = None
-    definition: np.ndarray | None = None
-
-
-def _varint(data: Iterator[int]) -> int:
-    value = 0
-    for shift, byte in zip(range(0, 64, 7), data, strict=False):
-        value |= (byte & 127) << shift
-        if byte < 128:
-            return value
-    raise UnusualError
+    start: int
+    end: int
+    codec: str | None
+    physical_type: str
+    values: int
+    repeated: int
+    defined: int
+    """These two are the highest repetition and definition level."""
 
 
-def _zigzag(data: Iterator[int]) -> int:
-    value = _varint(data)
-    return (value >> 1) ^ -(value & 1)
-
-
-def _struct(data: Iterator[int], depth: int = 0) -> dict[int, Any]:
-    """The fields of a page header by number, in Thrift's compact protocol. Binary ones are skipped."""
-    fields: dict[int, Any] = {}
-    number = 0
-    for byte in data:
-        if not byte:
-            return fields
-        number, kind = number + (byte >> 4) if byte >> 4 else _zigzag(data), byte & 15
-        if kind in (1, 2):
-            fields[number] = kind == 1
-        elif kind in (4, 5, 6):
-            fields[number] = _zigzag(data)
-        elif kind == 8:
-            for _ in zip(range(min(_varint(data), _HEADER_BYTES)), data, strict=False):
-                pass
-        elif kind == 12 and depth < 2:
-            fields[number] = _struct(data, depth + 1)
-        else:
-            break
-    raise UnusualError
-
-
-def _bytes(buffer: Any) -> np.ndarray:
-    return np.frombuffer(memoryview(buffer).toreadonly(), np.uint8)
-
-
-def _prefixed(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Split off a part that starts with its length."""
-    end = 4 + int.from_bytes(data[:4].tobytes(), "little")
-    return data[4:end], data[end:]
-
-
-def _page(header: dict[int, Any], stored: np.ndarray, codec: str | None) -> Page:
-    def expanded(data: np.ndarray, size: int) -> np.ndarray:
-        if not 0 <= size <= _MAX_PAGE_BYTES or (not codec and size != len(data)):
+def find_chunks(reader: pq.ParquetFile, group: int, leaves: list[int]) -> list[Chunk]:
+    # Where a column's footer entry is damaged, `metadata.column` aborts the process. Reading no rows raises instead.
+    try:
+        next(reader.reader.iter_batches(0, [group], leaves, use_threads=False), None)
+    except pa.ArrowInvalid as error:
+        raise UnusualError from error
+    metadata, schema, chunks = reader.metadata.row_group(group), reader.schema, []
+    for entry, column in ((metadata.column(leaf), schema.column(leaf)) for leaf in leaves):
+        start = min(entry.dictionary_page_offset or entry.data_page_offset, entry.data_page_offset)
+        if entry.compression not in _CODECS or min(start, entry.total_compressed_size) < 0:
             raise UnusualError
-        if codec == "snappy" and _varint(iter(data[:5].tolist())) != size:
-            raise UnusualError  # pyarrow would leave the rest of the buffer unwritten.
-        return _bytes(pa.decompress(data, size, codec)) if codec else data
-
-    if 4 in header and header[4] & 0xFFFFFFFF != zlib.crc32(stored.data):
-        raise UnusualError
-    if header[1] == _DICTIONARY:
-        return Page(header[7][1], header[7][2], expanded(stored, header[2]))
-    if header[1] == _DATA and header[5][3] == header[5][4] == RLE:
-        repetition, rest = _prefixed(expanded(stored, header[2]))
-        definition, values = _prefixed(rest)
-        return Page(header[5][1], header[5][2], values, repetition, definition)
-    if header[1] == _DATA_V2 and min(header[8][5], header[8][6]) >= 0:
-        middle, end = header[8][6], header[8][6] + header[8][5]
-        values = expanded(stored[end:], header[2] - end) if header[8].get(7, True) else stored[end:]
-        return Page(header[8][1], header[8][4], values, stored[:middle], stored[middle:end])
-    raise UnusualError
+        place = start, start + entry.total_compressed_size, _CODECS[entry.compression]
+        levels = column.max_repetition_level, column.max_definition_level
+        chunks.append(Chunk(*place, column.physical_type, entry.num_values, *levels))
+    return chunks
 
 
-def read_pages(file: pa.NativeFile, chunk: Any, window_bytes: int) -> Iterator[Page]:
-    """`chunk` is the footer's entry for a list column with a compression in `CODECS`."""
-    position = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
-    end, window = position + chunk.total_compressed_size, _bytes(b"")
+class PageReader:
+    """Reads at least `window_bytes` at a time."""
 
-    def at_least(size: int) -> np.ndarray:
-        if len(window) >= min(size, end - position):
-            return window
-        length = min(max(size, window_bytes), end - position)
-        return _bytes(file.get_stream(position, length).read_buffer(length))
+    def __init__(self, file: pa.NativeFile, chunk: Chunk, window_bytes: int) -> None:
+        self._file, self._chunk, self._window_bytes = file, chunk, window_bytes
+        self._codec: Any = chunk.codec and pa.Codec(chunk.codec)
+        self._position, self._window = chunk.start, np.frombuffer(b"", np.uint8)
+        self._next_bytes, self._next_values = 0, MAX_VALUES
 
-    while position < end:
+    def take(self, values: int) -> tuple[np.ndarray, list[Any]]:
+        """The dictionary, or data pages of which all but the last have under `values` values together.
+
+        Also returns each page's body, and last the stored bytes. The addresses hold while those are kept.
+        """
         try:
-            window = at_least(_HEADER_BYTES)
-            head = window[:_HEADER_BYTES].tobytes()
-            unread = iter(head)
-            header = _struct(unread)
-            start = len(head) - unread.__length_hint__()  # type: ignore[attr-defined]
-            stop = start + header[3]
-            if not 0 <= header[3] <= _MAX_PAGE_BYTES or len(window := at_least(stop)) < stop:
-                raise UnusualError
-            page = _page(header, window[start:stop], CODECS[chunk.compression])
-        except (KeyError, TypeError, OSError, pa.ArrowException) as error:
+            pages, stored = self._list(values)
+            bodies = []
+            for start, body, stop, size, compressed, checksum in pages[:, :ADDRESS].tolist():
+                if checksum >= 0 and checksum != zlib.crc32(stored[start:stop].data):
+                    raise UnusualError
+                data = stored[body:stop]
+                if compressed:  # Arrow's pool spares a large page its page faults, but gives up the GIL once more.
+                    data = self._codec.decompress(data, size, asbytes=size < 2**17)
+                bodies.append(pa.py_buffer(data))
+        except (OSError, pa.ArrowException) as error:
             raise UnusualError from error
-        position, window = position + stop, window[stop:]
-        yield page
+        pages[:, ADDRESS] = [body.address for body in bodies]
+        return pages, [*bodies, stored]
+
+    def _list(self, values: int) -> tuple[np.ndarray, np.ndarray]:
+        chunk, pages, count = self._chunk, np.empty((_PAGES_AT_ONCE, LEVELS_END + 1), np.int64), 0
+        rules = bool(chunk.codec), chunk.codec == "snappy", chunk.repeated, chunk.defined
+        while not count:
+            stored, left = self._window, chunk.end - self._position
+            if not len(stored):  # The pages to come are probably like the next one.
+                alike = min(-(-values // max(self._next_values, 1)), _BYTES_AT_ONCE // max(self._next_bytes, 1))
+                size = min(max(max(alike, 1) * self._next_bytes + 2 * _HEADER_BYTES, self._window_bytes), left)
+                stored = np.frombuffer(self._file.read_at(size, self._position), np.uint8)
+                if len(stored) < max(size, self._next_bytes, 1):
+                    raise UnusualError
+            count, used, self._next_bytes, self._next_values = _list_pages(stored, values, *rules, pages)
+            if not (used or self._next_bytes):
+                raise UnusualError
+            self._position += used
+            has_page = 0 < self._next_bytes <= len(stored) - used
+            self._window = stored[used:] if has_page else np.frombuffer(b"", np.uint8)
+        return pages[:count], stored
+
+
+@brief_kernel
+def _list_pages(
+    data: np.ndarray, values: int, has_codec: bool, snappy: bool, repeated: int, defined: int, pages: np.ndarray
+) -> tuple[int, int, int, int]:
+    """Describe the whole pages that `data` starts with, as many as `take` may give.
+
+    Returns their number and their bytes, and the bytes and values of the next page: 0 if it is unusual or not seen.
+    The indices into `header` and `own` are the field numbers of Parquet's `PageHeader` and of its inner struct.
+    """
+    fields, count, at, expanded = np.empty((2, _FIELDS), np.int64), 0, 0, 0
+    header, own = fields[0], fields[1]
+    while True:
+        length = _parse_header(data[at : at + _HEADER_BYTES], fields)
+        start, stop, size = at + length, at + length + header[3], header[2]
+        version_1, dictionary, version_2 = header[1] == 0, header[1] == 2, header[1] == 3
+        if not length or own[0] != (5 if version_1 else 7 if dictionary else 8 if version_2 else 0):
+            break
+        if not (0 <= header[3] <= _MAX_PAGE_BYTES and 0 <= size <= _MAX_PAGE_BYTES and 0 <= own[1] <= MAX_VALUES):
+            break
+        if stop > len(data) or count == len(pages) or (count and (values <= 0 or expanded >= _BYTES_AT_ONCE)):
+            return count, at, stop - at, MAX_VALUES if dictionary else own[1]
+        body, compressed = start + own[6] + own[5] if version_2 else start, has_codec and not (version_2 and not own[7])
+        size -= body - start
+        if (version_2 and min(own[5], own[6]) < 0) or body > stop or size < 0:
+            break
+        if version_1 and ((repeated and own[4] != RLE) or (defined and own[3] != RLE)):
+            break
+        if dictionary and (count or (own[2] != PLAIN and own[2] != PLAIN_DICTIONARY)):
+            break
+        # From a stream that states a smaller size, pyarrow would leave the rest of the buffer unwritten.
+        if size != (stop - body if not compressed else varint(data[:stop], body)[0] if snappy else size):
+            break
+        at = stop
+        if dictionary or own[1]:
+            page, levels = pages[count], address_of(data) + start if version_2 else 0
+            page[START], page[BODY], page[STOP], page[SIZE] = start, body, stop, size
+            page[COMPRESSED], page[CHECKSUM], page[COUNT] = compressed, header[4], own[1]
+            page[ENCODING] = DICTIONARY if dictionary else (own[4] if version_2 else own[2]) & 0xFFFFFFFF
+            page[REPETITION], page[LEVELS_END] = levels, levels + body - start
+            page[DEFINITION] = levels + own[6] if version_2 else 0
+            count, values, expanded = count + 1, 0 if dictionary else values - own[1], expanded + size
+    return count, at, 0, 0
+
+
+@kernel
+def varint(data: np.ndarray, at: int) -> tuple[int, int]:
+    """The number at `at` and where it ends. It is -1 if it is cut short or longer than 56 bits."""
+    value = 0
+    for k in range(min(8, len(data) - at)):
+        value |= (i64(data[at + k]) & 127) << (7 * k)
+        if data[at + k] < 128:
+            return value, at + k + 1
+    return -1, at
+
+
+@kernel
+def _parse_header(data: np.ndarray, fields: np.ndarray) -> int:
+    """Parse a page header in Thrift's compact protocol, and return its length, or 0 if it is unusual.
+
+    `fields[0]` gets its fields by number, and `fields[1]` those of its one inner struct, with that one's number first.
+    Integers are taken as unsigned 32-bit ones, and an absent field is -1. Statistics are skipped.
+    """
+    for number in range(_FIELDS):
+        fields[0, number] = fields[1, number] = -1
+    at = i64(0)
+    depth = number = outer = 0  # `outer` is a stack of the enclosing structs' numbers, a byte each.
+    while at < len(data):
+        step, kind, at = i64(data[at]) >> 4, i64(data[at]) & 15, at + 1
+        if step == kind == 0:
+            if depth == 0:
+                return at
+            depth, number, outer = depth - 1, outer & 255, outer >> 8
+            continue
+        number += step
+        if step == 0 or number > 255:
+            break
+        if kind == 12 and (depth == 1 or (depth == 0 and fields[1, 0] < 0)):
+            fields[1, 0] = fields[1, 0] if depth else number
+            depth, number, outer = depth + 1, 0, outer << 8 | number
+            continue
+        value = i64(kind == 1)
+        if kind != 1 and kind != 2:
+            value, at = varint(data, at)
+            if value < 0 or (kind != 5 and not (depth == 2 and (kind == 6 or kind == 8))):
+                break
+            at += value if kind == 8 else 0
+            value = ((value >> 1) ^ -(value & 1)) & 0xFFFFFFFF
+        if depth < 2 and number < _FIELDS:
+            fields[depth, number] = value
+    return 0

@@ -11,21 +11,8 @@ from featpack.quantization import DataError
 from featpack.storage.inputs import InputOptions, Roles, cut_piece, find_files, read_piece, survey
 from featpack.storage.inputs.parquet_pages import UnusualError
 from featpack.storage.inputs.parquet_vectors import read_vectors, vector_leaves
+from parquet_support import WRITERS, written
 from support import normal, vectors
-
-WRITERS = st.fixed_dictionaries(
-    {
-        "compression": st.sampled_from(["none", "snappy", "zstd", "gzip"]),
-        "data_page_version": st.sampled_from(["1.0", "2.0"]),
-        "version": st.sampled_from(["1.0", "2.6"]),
-        "use_dictionary": st.booleans(),
-        "dictionary_pagesize_limit": st.sampled_from([64, 2**20]),
-        "data_page_size": st.sampled_from([40, 1000, 2**20]),
-        "write_batch_size": st.sampled_from([5, 1024]),
-        "write_page_checksum": st.booleans(),
-        "use_compliant_nested_type": st.booleans(),
-    }
-)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -41,12 +28,6 @@ def fast(data, batch_rows=64):
     return pa.concat_arrays(
         list(read_vectors(file, reader, 0, "x", vector_leaves(reader, ["x"])["x"], batch_rows, 300))
     )
-
-
-def written(table, **options):
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, **options)
-    return sink.getvalue().to_pybytes()
 
 
 @settings(max_examples=150)
