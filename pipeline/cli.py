@@ -111,8 +111,7 @@ def _set_up_log(verbose: bool) -> None:
 def main() -> NoReturn:
     _handle_signals()
     _set_up_log("--verbose" in sys.argv)
-    # Importing Beam makes a million objects and no garbage; collecting among them took a fifth of a small job's time.
-    gc.set_threshold(200_000)
+    gc.set_threshold(200_000)  # Loading kernels and building the graph make many objects that all stay.
     status = run_command(sys.argv[1:])
     gc.freeze()
     try:

@@ -10,6 +10,7 @@ from ..quantization.options import FitOptions
 from ..storage import Manifest, Output, files
 from ..storage.plan import JobFolder
 from .config import Config
+from .importing import without_collection
 from .planner import Job, prepare
 from .progress import showing
 from .runners import Target, check_runner, waits
@@ -75,7 +76,8 @@ def _drive(config: Config, pack: bool, collect: FitOptions | None, progress: boo
 
 
 def _execute(job: Job, target: Target, config: Config, progress: bool) -> None:
-    from ..transforms.progress import listening  # Importing Beam takes seconds, which a finished job is spared.
+    with without_collection():  # Importing Beam takes seconds, which a finished job is spared.
+        from ..transforms.progress import listening
 
     display = showing(job, target.in_process) if progress else nullcontext()
     with display as listener, listening(job.plan.job, listener):

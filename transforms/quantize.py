@@ -7,6 +7,7 @@ from typing import Any
 import apache_beam as beam
 import pyarrow as pa
 from apache_beam.transforms.window import GlobalWindows
+from pydantic import ConfigDict
 
 from ..quantization.errors import ConfigError, DataError, listing
 from ..quantization.options import FitOptions
@@ -23,7 +24,7 @@ _MAX_WAITING = 64
 
 
 class _Options(FitOptions, ColumnRoles):
-    pass
+    model_config = ConfigDict(use_attribute_docstrings=False)  # Finding the source would search all of Beam's modules.
 
 
 def _record_batches(element: pa.RecordBatch | pa.Table) -> list[pa.RecordBatch]:
