@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from ..quantization.errors import ConfigError, DataError, FeatpackError, error_for, listing
 from ..quantization.options import FitOptions
-from ..quantization.plain import to_bytes
 from ..storage import Manifest, Output, files
 from ..storage.errors import FormatVersionError, ManifestError
 from ..storage.inputs import InputFile, InputOptions, Roles, Source, find_files, read_piece, survey
@@ -268,6 +267,6 @@ def _install_fit(folder: JobFolder, index: int, table: _Table, pack: bool) -> bo
     fitted = Fitted(fit=table.existing.entry.fit if table.existing else folder.write_fit(index, table.given.fit))
     if table.given.statistics and not pack:
         fitted.summaries = folder.attempt(index, "pass1", ".npz")
-        folder.write(fitted.summaries, to_bytes(table.given.statistics.to_plain()))
+        folder.write_statistics(fitted.summaries, table.given.statistics)
     folder.claim(folder.fitted(index), fitted)
     return True

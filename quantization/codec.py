@@ -17,7 +17,7 @@ from .matrix import float_matrix, output_array
 from .memory import gather_bytes, has_nan, row_addresses, row_major, scatter_columns
 from .plain import Plain, checked_array, split_arrays
 
-_CHUNK_VALUES = 2**18
+_CHUNK_VALUES = 2**19
 _FEW_ROWS, _GATHER_BYTES = 256, 2**19
 
 

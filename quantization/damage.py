@@ -13,7 +13,7 @@ from .layout import Layout
 from .memory import row_major
 from .summary import Summary
 
-_CHUNK_VALUES = 2**17
+_CHUNK_VALUES = 2**19
 
 
 @dataclass(eq=False)

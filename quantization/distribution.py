@@ -6,8 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .jit import i64, kernel
-from .sketch import key_floats
+from .jit import i64, kernel, u32
 
 # Values this many interquartile ranges from the median are outliers, if they are at most this share of the rows.
 FENCE_WIDTH = 100
@@ -25,12 +24,9 @@ class Distribution:
     @classmethod
     def of_bins(cls, bins: np.ndarray, shift: int, minimum: float, maximum: float) -> "Distribution":
         """Each bin becomes the widest interval that fits inside it and has its exact mean in the middle."""
-        keys, count, span = bins[:, 0] << shift, bins[:, 1].astype(np.float64), (1 << shift) - 1
-        first, last = key_floats(keys).astype(np.float64), key_floats(keys + span).astype(np.float64)
-        mean = np.clip(first + (last - first) / max(span, 1) * (bins[:, 2] / count), minimum, maximum)
-        reach = np.minimum(mean - np.maximum(first, minimum), np.minimum(last, maximum) - mean)
-        reach = np.where(count > 1, np.maximum(reach, 0), 0)
-        return cls(mean - reach, mean + reach, count)
+        low, high, count = (np.empty(len(bins)) for _ in range(3))
+        _intervals(bins, shift, minimum, maximum, low, high, count)
+        return cls(low, high, count)
 
     def __len__(self) -> int:
         return len(self.count)
@@ -38,6 +34,10 @@ class Distribution:
     @cached_property
     def total(self) -> float:
         return float(self.count.sum())
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return np.cumsum(self.count)
 
     @cached_property
     def centers(self) -> np.ndarray:
@@ -62,17 +62,15 @@ class Distribution:
 
         A last row at infinity holds the totals.
         """
-        middle, spread = self.centers - self.mean, (self.high - self.low) ** 2 / 12
-        table = np.zeros((len(self) + 1, 6))
-        table[:-1, 0], table[:-1, 1], table[:-1, 2] = self.low - self.mean, self.high - self.mean, self.count
-        table[-1, :2] = np.inf
-        for column, moment in enumerate([1, middle, middle**2 + spread], start=3):
-            table[1:, column] = np.cumsum(self.count * moment)
+        table = np.empty((len(self) + 1, 6))
+        _tabulate(
+            *(np.ascontiguousarray(own, np.float64) for own in (self.low, self.high, self.count)), self.mean, table
+        )
         return table
 
     def quantiles(self, shares: np.ndarray | list[float]) -> np.ndarray:
         """The values below which these shares of the rows lie."""
-        ranks, ends = np.asarray(shares) * self.total, np.cumsum(self.count)
+        ranks, ends = np.asarray(shares) * self.total, self._ends
         at = np.minimum(np.searchsorted(ends, ranks), len(self) - 1)
         return self.high[at] - (self.high[at] - self.low[at]) * (ends[at] - ranks) / self.count[at]
 
@@ -83,7 +81,7 @@ class Distribution:
         at = np.maximum(np.searchsorted(self.low, edges) - 1, 0)
         width, inside = self.high[at] - self.low[at], edges - self.low[at]
         share = np.divide(inside, width, out=(inside > 0).astype(np.float64), where=width > 0).clip(0, 1)
-        return np.cumsum(self.count)[at] - self.count[at] * (1 - share)
+        return self._ends[at] - self.count[at] * (1 - share)
 
     def error(self, levels: np.ndarray) -> float:
         """The mean squared error of rounding to the nearest of these ascending levels."""
@@ -111,6 +109,38 @@ class Distribution:
             fence *= FENCE_WIDTH  # A heavy tail is kept, and a stray far beyond it is still set aside.
         keep = (np.abs(self.centers - median) <= fence) | (self.count > FENCE_SHARE * self.total)
         return self if keep.all() else self.where(keep)
+
+
+@kernel
+def _key_float(key: int) -> float:
+    """The inverse of `float_keys`."""
+    return np.float64(u32(key ^ (0x80000000 if key & 0x80000000 else 0xFFFFFFFF)).view(np.float32))
+
+
+@kernel
+def _intervals(
+    bins: np.ndarray, shift: int, minimum: float, maximum: float, low: np.ndarray, high: np.ndarray, count: np.ndarray
+) -> None:
+    span = (1 << shift) - 1
+    for k in range(len(bins)):
+        first, last = _key_float(bins[k, 0] << shift), _key_float((bins[k, 0] << shift) + span)
+        mean = min(max(first + (last - first) / max(span, 1) * (bins[k, 2] / bins[k, 1]), minimum), maximum)
+        reach = min(mean - max(first, minimum), min(last, maximum) - mean)
+        reach = reach if bins[k, 1] > 1 and reach > 0 else 0.0
+        low[k], high[k], count[k] = mean - reach, mean + reach, bins[k, 1]
+
+
+@kernel
+def _tabulate(low: np.ndarray, high: np.ndarray, count: np.ndarray, mean: float, table: np.ndarray) -> None:
+    rows = first = second = 0.0
+    for k in range(len(count)):
+        table[k, 0], table[k, 1], table[k, 2] = low[k] - mean, high[k] - mean, count[k]
+        table[k, 3], table[k, 4], table[k, 5] = rows, first, second
+        middle, width = (low[k] + high[k]) / 2 - mean, high[k] - low[k]
+        rows, first = rows + count[k], first + count[k] * middle
+        second += count[k] * (middle * middle + width * width / 12)
+    table[-1, 0], table[-1, 1], table[-1, 2] = np.inf, np.inf, 0.0
+    table[-1, 3], table[-1, 4], table[-1, 5] = rows, first, second
 
 
 @kernel

@@ -59,8 +59,7 @@ def log_scale_would_help(values: Distribution, bits: int, lost_share: float) -> 
 
     Any bell curve puts a tenth of its values on the middle code of a few bits, and a logarithm is no cure for that.
     """
-    sizes = magnitudes(values)
-    if lost_share <= 0.1 or bits < 2 or not len(sizes):
+    if lost_share <= 0.1 or bits < 2 or not len(sizes := magnitudes(values)):
         return False
     median, tail = sizes.quantiles([0.5, 0.999])
     if tail < 20 * median:

@@ -5,7 +5,7 @@ import io
 import json
 import threading
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
@@ -75,10 +75,15 @@ def unpack_arrays(data: bytes) -> Mapping[str, np.ndarray]:
         return dict(np.load(io.BytesIO(data), allow_pickle=False))
 
 
-def to_bytes(plain: Mapping[str, Any]) -> bytes:
+def write_plain(file: BinaryIO, plain: Mapping[str, Any]) -> None:
     """One .npz file, with the JSON tree as its member `json`."""
     tree, arrays = split_arrays(plain)
-    return pack_arrays({"json": np.frombuffer(json.dumps(tree).encode(), np.uint8), **arrays})
+    np.savez(file, json=np.frombuffer(json.dumps(tree).encode(), np.uint8), **arrays)  # type: ignore[arg-type]
+
+
+def to_bytes(plain: Mapping[str, Any]) -> bytes:
+    write_plain(buffer := io.BytesIO(), plain)
+    return buffer.getvalue()
 
 
 def from_bytes(data: bytes) -> Any:
@@ -86,12 +91,15 @@ def from_bytes(data: bytes) -> Any:
     return join_arrays(json.loads(arrays["json"].tobytes()), arrays)
 
 
-def checked_array(name: str, value: Any, dtype: type, *shape: int | None) -> np.ndarray:
-    """`value` as a read-only contiguous array that a kernel may trust. `None` in the shape is any length."""
+def checked_array(name: str, value: Any, dtype: type, *shape: int | None, copy: bool = True) -> np.ndarray:
+    """`value` as a read-only contiguous array that a kernel may trust. `None` in the shape is any length.
+
+    Without `copy` it may share memory with `value`, so a kernel may trust only its shape.
+    """
     array = np.asarray(value)
     if np.issubdtype(dtype, np.integer) and array.size and array.dtype.kind not in "iub":
         raise ValueError(f"{name} must hold integers, not {array.dtype}")
-    array = np.array(array, dtype, order="C")
+    array = np.array(array, dtype, order="C") if copy else np.require(array, dtype, ["C", "A"]).view()
     if array.ndim != len(shape) or any(want not in (None, got) for want, got in zip(shape, array.shape, strict=True)):
         raise ValueError(f"{name} has shape {array.shape}, expected {shape}")
     array.flags.writeable = False

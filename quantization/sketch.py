@@ -6,10 +6,12 @@ integer sum of its keys' low bits. `shift` is the smallest that leaves at most `
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from .jit import kernel
+from .jit import frozen, kernel
 from .plain import Plain, checked_array
 
 MAX_BINS = 2048
@@ -41,9 +43,14 @@ class Sketch(Plain):
     def __post_init__(self) -> None:
         self.shifts = checked_array("shifts", self.shifts, np.int64, None)
         self.starts = checked_array("starts", self.starts, np.int64, len(self.shifts) + 1)
-        self.bins = checked_array("bins", self.bins, np.int64, int(self.starts[-1]), 3)
+        self.bins = checked_array("bins", self.bins, np.int64, int(self.starts[-1]), 3, copy=False)
         if self.starts[0] or (np.diff(self.starts) < 0).any() or ((self.shifts < 0) | (self.shifts > MAX_SHIFT)).any():
             raise ValueError("the sketch's offsets or shifts are out of range")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Sketches are most of what a job shuffles, and their columns seldom need 64 bits."""
+        kinds = [np.min_scalar_type(int(bits)) for bits in _column_bits(self.bins).view(np.uint64)]
+        return _Narrow, (self.shifts, self.starts, *(self.bins[:, k].astype(kinds[k]) for k in range(3)))
 
     def __len__(self) -> int:
         return len(self.shifts)
@@ -61,9 +68,7 @@ class Sketch(Plain):
     @classmethod
     def concatenate(cls, blocks: Sequence["Sketch"]) -> "Sketch":
         """Sketches of different features, side by side."""
-        sizes = np.concatenate([np.diff(block.starts) for block in blocks])
-        shifts = np.concatenate([block.shifts for block in blocks])
-        return cls(shifts, np.r_[0, np.cumsum(sizes)], np.concatenate([block.bins for block in blocks]))
+        return blocks[0] if len(blocks) == 1 else _Joined(blocks)
 
     def feature_bins(self, feature: int) -> np.ndarray:
         return self.bins[self.starts[feature] : self.starts[feature + 1]]
@@ -72,10 +77,52 @@ class Sketch(Plain):
         """The sketch of both sets of rows."""
         if len(other) != len(self):
             raise ValueError(f"cannot merge sketches of {len(self)} and {len(other)} features")
+        if not len(self.bins) and not self.shifts.any():
+            return other
         shifts, starts = np.maximum(self.shifts, other.shifts), np.zeros(len(self) + 1, np.int64)
         bins = np.empty((len(self.bins) + len(other.bins), 3), np.int64)
         _merge(self.shifts, self.starts, self.bins, other.shifts, other.starts, other.bins, shifts, starts, bins)
         return Sketch(shifts, starts, bins[: starts[-1]])
+
+
+class _Joined(Sketch):
+    """Most uses go feature by feature, and need no copy of the blocks' bins."""
+
+    def __init__(self, blocks: Sequence[Sketch]) -> None:
+        self.shifts = frozen(np.concatenate([block.shifts for block in blocks]))
+        self.starts = frozen(np.r_[0, np.cumsum(np.concatenate([np.diff(block.starts) for block in blocks]))])
+        self._blocks, self._owners = blocks, [(block, own) for block in blocks for own in range(len(block))]
+
+    def feature_bins(self, feature: int) -> np.ndarray:
+        block, own = self._owners[feature]
+        return block.feature_bins(own)
+
+    @cached_property
+    def bins(self) -> np.ndarray:  # type: ignore[override]
+        return frozen(np.concatenate([block.bins for block in self._blocks]))
+
+
+class _Narrow(Sketch):
+    """A sketch in transit. Runners unpickle and pickle it several times between uses, so it widens only when used."""
+
+    def __init__(self, shifts: np.ndarray, starts: np.ndarray, *columns: np.ndarray) -> None:
+        self.shifts, self.starts, self._columns = frozen(shifts), frozen(starts), columns
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Narrow, (self.shifts, self.starts, *self._columns)
+
+    @cached_property
+    def bins(self) -> np.ndarray:  # type: ignore[override]
+        return frozen(np.stack(self._columns, axis=1, dtype=np.int64, casting="unsafe"))
+
+
+@kernel
+def _column_bits(bins: np.ndarray) -> np.ndarray:
+    """The bitwise or of each column."""
+    keys = counts = lows = 0
+    for k in range(len(bins)):
+        keys, counts, lows = keys | bins[k, 0], counts | bins[k, 1], lows | bins[k, 2]
+    return np.array([keys, counts, lows])
 
 
 @kernel

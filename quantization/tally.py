@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from .jit import i64, kernel, u32
-from .sketch import MAX_BINS, Sketch
+from .jit import address_of, i64, kernel, prefetch, u32
+from .sketch import MAX_BINS, MAX_SHIFT, Sketch
 
 _SLOTS = 4096
-_RUN = 512  # Values between checks of a table's size. With MAX_BINS it must leave slots free.
+_RUN = 256  # Values between checks of a table's size. With MAX_BINS it must leave slots free.
+_PARTS = 32  # A table is prefetched in this many parts, one with each run.
+_SEEN = 2**15  # Flags for counting distinct tags by their hashes.
 _EMPTY, _NOT_FINITE = 0xFFFFFFFF, 0xFFFFFFFE
 # A cell packs a bin's count above the sum of its low bits, so counting a value is one addition.
 _COUNT_SHIFT = 42
@@ -32,18 +34,33 @@ class Tally:
         self.rows += rows
 
     def sketch(self) -> Sketch:
-        feature, slot = np.nonzero(self._tags != _EMPTY)
-        tags, cells, shift = (
-            self._tags[feature, slot].astype(np.int64),
-            self._cells[feature, slot],
-            self._shifts[feature],
-        )
-        counts, lows = cells >> _COUNT_SHIFT, cells & ((1 << _COUNT_SHIFT) - 1)
-        negative, middle = tags & 1, 1 << (31 - shift)
-        bins = np.where(negative, middle - 1 - (tags >> 1), middle + (tags >> 1))
-        lows = np.where(negative, counts * ((1 << shift) - 1) - lows, lows)
-        order = np.sort(feature << 52 | bins << 20 | np.arange(len(bins))) & (2**20 - 1)
-        return Sketch(self._shifts, np.r_[0, np.cumsum(self._used)], np.column_stack([bins, counts, lows])[order])
+        starts = np.r_[0, np.cumsum(self._used)]
+        order, bins = np.empty(_SLOTS, np.int64), np.empty((starts[-1], 3), np.int64)
+        for feature, (shift, start) in enumerate(zip(self._shifts.tolist(), starts.tolist(), strict=False)):
+            held = order[: _list_bins(self._tags[feature], shift, order)]
+            held.sort()  # NumPy's sort is vectorised, and numba's is not.
+            _unpack_cells(held, self._cells[feature], shift, bins[start:])
+        return Sketch(self._shifts, starts, bins)
+
+
+@kernel
+def _list_bins(tags: np.ndarray, shift: int, out: np.ndarray) -> int:
+    """Write `bin * _SLOTS + slot` for each slot in use, and return how many there are."""
+    held, middle = 0, 1 << (31 - shift)
+    for slot in range(_SLOTS):
+        tag = i64(tags[slot])
+        out[held] = (middle + ((tag >> 1) ^ -(tag & 1))) * _SLOTS + slot
+        held += tag != _EMPTY
+    return held
+
+
+@kernel
+def _unpack_cells(listed: np.ndarray, cells: np.ndarray, shift: int, out: np.ndarray) -> None:
+    """A sketch's rows. The keys of negative values run against their magnitudes, and so do the low bits."""
+    for k in range(len(listed)):
+        key, cell = listed[k] // _SLOTS, cells[listed[k] & (_SLOTS - 1)]
+        count, low = cell >> _COUNT_SHIFT, cell & ((1 << _COUNT_SHIFT) - 1)
+        out[k, 0], out[k, 1], out[k, 2] = key, count, low if key >> (31 - shift) else (count << shift) - count - low
 
 
 @kernel
@@ -71,24 +88,47 @@ def _widened(tag: int, by: int) -> int:
 
 
 @kernel
+def _least_shift(tags: np.ndarray, seen: np.ndarray) -> int:
+    """A shift that these tags of shift 0 surely need. Hashes can only collide, so their count is never too high."""
+    least = 0
+    for jump in (16, 8, 4, 2, 1):
+        if least + jump > MAX_SHIFT:
+            continue
+        for k in range(len(seen)):
+            seen[k] = 0
+        for k in range(len(tags)):
+            seen[np.uint64((_widened(tags[k], least + jump - 1) * 0x9E3779B1 >> 17) & (_SEEN - 1))] = 1
+        distinct = u32(0)
+        for k in range(len(seen)):
+            distinct = u32(distinct + seen[k])
+        least += jump if distinct > MAX_BINS else 0
+    return least
+
+
+@kernel
+def _first_shift(values: np.ndarray, run: np.ndarray, spare: np.ndarray, seen: np.ndarray) -> int:
+    """Where an empty table can start, given its first values. That saves it several rounds of rehashing."""
+    held = 0
+    for start in range(0, min(len(values), _SLOTS) - _RUN + 1, _RUN):
+        _hash(values[start : start + _RUN], i64(0), i64(0), run)
+        for i in range(_RUN):
+            spare[held, 0] = run[i]
+            held += run[i] != _NOT_FINITE
+    return _least_shift(spare[:held, 0], seen) if held > MAX_BINS else 0
+
+
+@kernel
 def _coarsen(tags: np.ndarray, cells: np.ndarray, shift: int, spare: np.ndarray, seen: np.ndarray) -> tuple[int, int]:
-    """Rehash to a wider shift, skipping those that surely leave too many bins. Returns it and the bins left."""
+    """Rehash to a wider shift, skipping those that surely leave too many bins. Returns it and the bins left.
+
+    Only the first rehash has far to go. After it the next shift is nearly always the one.
+    """
     held = 0
     for slot in range(_SLOTS):
         spare[held, 0], spare[held, 1] = tags[slot], cells[slot]
         held += tags[slot] != _EMPTY
         tags[slot], cells[slot] = _EMPTY, 0
-    too_fine = 0
-    for jump in (8, 4, 2, 1):
-        for k in range(len(seen)):
-            seen[k] = 0
-        distinct = 0  # Hashes can only collide, so this never overcounts.
-        for k in range(held):
-            hashed = (_widened(spare[k, 0], too_fine + jump) * 0x9E3779B1 >> 17) & (len(seen) - 1)
-            distinct += 1 - i64(seen[hashed])
-            seen[hashed] = 1
-        too_fine += jump if distinct > MAX_BINS else 0
-    used, by = 0, too_fine + 1
+    used, by = 0, 1 if shift else max(_least_shift(spare[:held, 0], seen), 1)
     for k in range(held):
         tag, cell = spare[k, 0], spare[k, 1]
         dropped = ((tag >> 1) & ((1 << by) - 1)) << shift
@@ -121,14 +161,29 @@ def _count_known(run: np.ndarray, start: int, stop: int, tags: np.ndarray, cells
 
 
 @kernel
+def _prefetch_all(start: int, size: int) -> None:
+    for line in range(start, start + size, 64):
+        prefetch(line)
+
+
+@kernel
 def _count(
     columns: np.ndarray, rows: int, shifts: np.ndarray, used: np.ndarray, all_tags: np.ndarray, all_cells: np.ndarray
 ) -> None:
-    spare, seen, run = np.empty((_SLOTS, 2), np.int64), np.empty(2**15, np.uint8), np.empty(3 * _RUN, np.uint32)
+    spare, seen, run = np.empty((_SLOTS, 2), np.int64), np.empty(_SEEN, np.uint8), np.empty(3 * _RUN, np.uint32)
     for feature in range(len(shifts)):
         tags, cells, shift = all_tags[feature], all_cells[feature], shifts[feature]
+        if not shift and not used[feature]:
+            shift = _first_shift(columns[feature, :rows], run, spare, seen)
         for start in range(0, rows, _RUN):
-            size = min(_RUN, rows - start)
+            size, part = min(_RUN, rows - start), (rows - start - 1) // _RUN
+            if part < _PARTS:  # The next feature's table has left the cache since the last batch.
+                slot = _SLOTS * (feature + 1) + part * _SLOTS // _PARTS
+                _prefetch_all(address_of(all_tags) + 4 * slot, 4 * _SLOTS // _PARTS)
+                _prefetch_all(address_of(all_cells) + 8 * slot, 8 * _SLOTS // _PARTS)
+            ahead = start + 4 * _RUN
+            ahead += feature * columns.shape[1] + (columns.shape[1] - rows if ahead >= rows else 0)
+            _prefetch_all(address_of(columns) + 4 * ahead, 4 * _RUN)
             _hash(columns[feature, start : start + size], shift, _multiplier(shift), run)
             i = _count_known(run, i64(0), size, tags, cells)
             while i < size:

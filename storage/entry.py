@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ..quantization.classes import ClassSums
 from ..quantization.errors import GateError, listing
-from ..quantization.plain import from_bytes, to_bytes
+from ..quantization.plain import from_bytes
 from ..quantization.scheme import get_scheme, scheme_names
 from ..quantization.statistics import Statistics
 from ..quantization.summary import Summary
@@ -25,7 +25,7 @@ from .shards import shard_format
 
 
 class EntryWriter:
-    """One attempt at the entry of the plan's table `index`. `checksums` has those of the files that it has written."""
+    """One attempt at the entry of the plan's table `index`. `checksums` has those of the small files it wrote."""
 
     def __init__(self, plan: Plan, index: int, fitted: Fitted, receipts: Sequence[Receipt], meta: str) -> None:
         self._plan, self._table, self._fitted, self._receipts = plan, plan.tables[index], fitted, receipts
@@ -63,8 +63,9 @@ class EntryWriter:
 
     def _save(self, prefix: str, statistics: Statistics, quality: dict[str, Any]) -> dict[str, Any]:
         """The paths, under the keys that a run and a table have for them."""
+        self._folder.write_statistics(summaries := f"{self._meta}/{prefix}summaries.npz", statistics)
         return {
-            "summaries": self._write(f"{prefix}summaries.npz", to_bytes(statistics.to_plain())),
+            "summaries": summaries,
             "quality": self._write(f"{prefix}quality.json", json.dumps(quality, indent=1).encode()),
         }
 

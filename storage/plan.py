@@ -15,6 +15,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from ..quantization.errors import FeatpackError
+from ..quantization.plain import write_plain
+from ..quantization.statistics import Statistics
 from . import files
 from .fit import Fit
 from .inputs import InputFile, InputOptions, Piece
@@ -158,6 +160,10 @@ class JobFolder:
 
     def write(self, relative: str, content: bytes) -> None:
         files.write_bytes(self.path(relative), content)
+
+    def write_statistics(self, relative: str, statistics: Statistics) -> None:
+        with files.filesystem(self.output).create(self.path(relative)) as file:
+            write_plain(file, statistics.to_plain())
 
     def delete(self, relative: str) -> None:
         files.filesystem(self.output).delete(self.path(relative))

@@ -1,5 +1,6 @@
 """What packing cost each feature, and what the user should be warned of: the content of `quality.json`."""
 
+import math
 from collections import defaultdict
 from typing import Any, cast
 
@@ -129,7 +130,7 @@ def failed_gates(quality: dict[str, Any], max_clipped: float | None, max_error: 
 
 
 def _number(value: float) -> float | None:
-    return float(value) if np.isfinite(value) else None
+    return float(value) if math.isfinite(value) else None
 
 
 def _estimate(

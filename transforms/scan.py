@@ -7,7 +7,6 @@ import apache_beam as beam
 
 from ..quantization.errors import BadValueError, DataError, FeatpackError, listing
 from ..quantization.options import FitOptions
-from ..quantization.plain import to_bytes
 from ..quantization.statistics import Statistics
 from ..quantization.summary import Summary
 from ..storage.commit import check_bad_share
@@ -75,7 +74,7 @@ def save_fit(
             summaries=folder.attempt(index, "pass1", ".npz"),
             counted={counted.unit: counted.read for counted in own},
         )
-        folder.write(str(fitted.summaries), to_bytes(statistics.to_plain()))
+        folder.write_statistics(str(fitted.summaries), statistics)
         folder.claim(folder.fitted(index), fitted)
     except (FeatpackError, OSError) as error:
         yield Fault.of(error, own[0].unit)

@@ -12,7 +12,7 @@ import xxhash
 
 from ..quantization.damage import Damage, DamageMeter
 from ..quantization.errors import BadValueError
-from ..quantization.plain import from_bytes, to_bytes
+from ..quantization.plain import from_bytes
 from ..quantization.scheme import scheme_names
 from ..quantization.statistics import Statistics
 from ..storage import files
@@ -39,7 +39,7 @@ class WriteUnit(UnitDoFn):
             progress.report(plan.job, 2, plan.units[unit].weight)
         else:
             receipt, statistics = _pack(plan, unit, fit, gather=fitted.summaries is None)
-            folder.write(receipt.summaries, to_bytes(statistics.to_plain()))
+            folder.write_statistics(receipt.summaries, statistics)
             folder.write(path, receipt.model_dump_json().encode())
         count("rows_read", receipt.read)
         count("rows_written", receipt.shard.rows)

@@ -65,15 +65,17 @@ class Affine(Segment):
 
     def encode(self, x: np.ndarray, out: np.ndarray) -> None:
         if not self.thresholds:
-            self.encode_if_complete(x, out)
+            self._encode_nearest(x, out)
             return
         codes = self.layout.blank_codes(len(x))
         self.thresholds.apply(x, self.layout.bits, codes)
         self.layout.pack(codes, out)
 
     def encode_if_complete(self, x: np.ndarray, out: np.ndarray) -> bool:
-        if self.thresholds:
-            return super().encode_if_complete(x, out)
+        return super().encode_if_complete(x, out) if self.thresholds else self._encode_nearest(x, out)
+
+    def _encode_nearest(self, x: np.ndarray, out: np.ndarray) -> bool:
+        """Returns whether `x` held no NaN."""
         codes = self.layout.blank_codes(len(x))
         missing = _round(x, self.offset, self._inverse, self.zero, np.float32(2**self.bits - 1), codes)
         self.layout.pack(codes, out)
