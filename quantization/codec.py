@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .errors import BadValueError, DataError
-from .forms import Mask, Raw, Segment
+from .forms import Affine, Mask, Raw, Segment
 from .jit import frozen
 from .matrix import float_matrix, output_array
 from .memory import gather_bytes, has_nan, row_addresses, row_major, scatter_columns
@@ -150,8 +150,7 @@ class Codec(Plain):
 
     def decode_at(self, addresses: np.ndarray, out: np.ndarray) -> None:
         """Decode the packed row at each int64 address. The caller vouches for the memory and keeps it alive."""
-        if out.shape != (len(addresses), self.width) or out.dtype != np.float32 or not out.flags.c_contiguous:
-            raise ValueError(f"cannot decode {len(addresses)} rows into {out.dtype} {out.shape}")
+        self._check_target(addresses, out)
         for segment, span, whole in zip(self.segments, self.spans, self._whole, strict=True):
             if whole or isinstance(segment, Mask):
                 segment.decode(addresses + span.start if span.start else addresses, out)
@@ -169,10 +168,18 @@ class Codec(Plain):
         if len(addresses) < _FEW_ROWS:
             self.decode_at(addresses, out)
             return
+        if self._whole == [True] and isinstance(self.segments[0], Affine):
+            self._check_target(addresses, out)
+            self.segments[0].decode_scattered(addresses, out)
+            return
         step = max(_GATHER_BYTES // max(self.bytes_per_row, 1), _FEW_ROWS)
         for start in range(0, len(addresses), step):
             packed = gather_bytes(addresses[start : start + step], self.bytes_per_row)
             self.decode_at(row_addresses(packed), out[start : start + step])
+
+    def _check_target(self, addresses: np.ndarray, out: np.ndarray) -> None:
+        if out.shape != (len(addresses), self.width) or out.dtype != np.float32 or not out.flags.c_contiguous:
+            raise ValueError(f"cannot decode {len(addresses)} rows into {out.dtype} {out.shape}")
 
     def _chunks(self, rows: int) -> Iterator[slice]:
         step = max(_CHUNK_VALUES // max(self.width, 1), 256)

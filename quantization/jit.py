@@ -28,7 +28,7 @@ PREFETCH_ROWS = 16
 
 
 def _compile(function: Kernel, **flags: Any) -> Kernel:
-    flags = {"nogil": True, "error_model": "numpy"} | flags
+    flags = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True} | flags
     try:
         return cast(Kernel, numba.njit(cache=True, **flags)(function))
     except RuntimeError:  # Neither the install nor the home folder is writable, so there is nowhere to cache.

@@ -19,6 +19,7 @@ from .jit import (
     address_of,
     copy_bytes,
     frozen,
+    i64,
     intrinsic,
     kernel,
     load,
@@ -26,6 +27,7 @@ from .jit import (
     store,
 )
 
+_OUTPUT_AHEAD = 4096
 _TILE = 16  # One cache line of floats, so that a tile reads and writes whole lines.
 
 
@@ -122,11 +124,30 @@ def prefetch_row(addresses: np.ndarray, row: int, size: int) -> None:
 
 
 @kernel
-def _gather_bytes(addresses: np.ndarray, out: np.ndarray) -> None:
+def prefetch_output(target: int, size: int) -> None:
+    """Start loading lines a little after the `size` bytes about to be written, or each store would wait for its own."""
+    for line in range(target + _OUTPUT_AHEAD, target + _OUTPUT_AHEAD + min(size, _OUTPUT_AHEAD), 64):
+        prefetch(line)
+
+
+@kernel
+def copy_rows(addresses: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
+    """Copy the rows from `start` to `stop` to the top of `out`. A short loop lets many page walks overlap."""
     size = out.shape[1]
-    for i in range(len(addresses)):
-        prefetch_row(addresses, i, size)
-        copy_bytes(address_of(out) + i * size, addresses[i], size)
+    for i in range(np.uint64(start), np.uint64(stop)):
+        prefetch_row(addresses, i64(i), size)
+        source, target = addresses[i], address_of(out) + (i64(i) - start) * size
+        if 16 <= size <= 32:  # Two moves that may overlap, in place of a call.
+            copy_bytes(target, source, 16)
+            copy_bytes(target + size - 16, source + size - 16, 16)
+        elif 32 < size <= 64:
+            copy_bytes(target, source, 32)
+            copy_bytes(target + size - 32, source + size - 32, 32)
+        elif 64 < size <= 128:
+            copy_bytes(target, source, 64)
+            copy_bytes(target + size - 64, source + size - 64, 64)
+        else:
+            copy_bytes(target, source, size)
 
 
 def gather_bytes(addresses: np.ndarray, size: int, out: np.ndarray | None = None) -> np.ndarray:
@@ -134,5 +155,5 @@ def gather_bytes(addresses: np.ndarray, size: int, out: np.ndarray | None = None
     out = np.empty((len(addresses), size), np.uint8) if out is None else out
     if out.shape != (len(addresses), size) or out.dtype != np.uint8 or not out.flags.c_contiguous:
         raise ValueError(f"cannot gather {len(addresses)} rows of {size} bytes into {out.dtype} {out.shape}")
-    _gather_bytes(addresses, out)
+    copy_rows(addresses, 0, len(addresses), out)
     return out

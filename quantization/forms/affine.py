@@ -9,14 +9,30 @@ from llvmlite import ir
 from numba.core import types
 
 from ..bitpack import BitLayout, BitOrder
-from ..jit import FLOATS, I8, I32, INTS, LANES, address_of, byte_at, intrinsic, kernel, load, prefetch, splat, store
+from ..jit import (
+    FLOATS,
+    I8,
+    I32,
+    INTS,
+    LANES,
+    address_of,
+    byte_at,
+    i64,
+    intrinsic,
+    kernel,
+    load,
+    prefetch,
+    splat,
+    store,
+)
 from ..matrix import aligned_empty
-from ..memory import prefetch_row
+from ..memory import copy_rows, prefetch_output, prefetch_row
 from ..plain import checked_array
 from ..thresholds import Thresholds
 from .segment import Segment
 
 _PREFETCH_BYTES = 4096  # The processor's own prefetcher stops at each page boundary.
+_COPIED_BYTES = 2**14
 
 
 @dataclass(eq=False)
@@ -83,6 +99,10 @@ class Affine(Segment):
 
     def decode(self, addresses: np.ndarray, out: np.ndarray) -> None:
         _decode(addresses, self.size, self.bits, self.flip, self._shifts, self._parameters, out)
+
+    def decode_scattered(self, addresses: np.ndarray, out: np.ndarray) -> None:
+        """`Codec.decode_scattered` in one call, with copies that stay in the nearest cache."""
+        _decode_scattered(addresses, self.size, self.bits, self.flip, self._shifts, self._parameters, out)
 
     def reference_encode(self, x: np.ndarray) -> np.ndarray:
         if self.thresholds:
@@ -161,6 +181,7 @@ def _decode(
     for i in range(len(addresses)):
         prefetch_row(addresses, i, size)
         source, target = addresses[i], address_of(out) + i * stride
+        prefetch_output(target, stride)
         if bits == 8:
             for g in range(groups):
                 _decode_8_bytes(source + 8 * g, flip, base + 32 * g, stride, target + 32 * g)
@@ -176,3 +197,17 @@ def _decode(
         for j in range(groups * LANES, width):
             code = (byte_at(source + (j * bits >> 3)) >> (shifts[j % LANES] & 7)) & ((1 << bits) - 1)
             out[i, j] = (np.float32(code ^ flip) - parameters[0, j]) * parameters[1, j] + parameters[2, j]
+
+
+@kernel
+def _decode_scattered(
+    addresses: np.ndarray, size: int, bits: int, flip: int, shifts: np.ndarray, parameters: np.ndarray, out: np.ndarray
+) -> None:
+    step = max(_COPIED_BYTES // size, 1)
+    copies, places = np.empty((step, size), np.uint8), np.empty(step, np.int64)
+    for k in range(step):
+        places[k] = address_of(copies) + k * size
+    for start in range(0, len(addresses), step):
+        stop = min(start + step, len(addresses))
+        copy_rows(addresses, i64(start), stop, copies)
+        _decode(places[: stop - start], size, bits, flip, shifts, parameters, out[start:stop])

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..bitpack import BitLayout, BitOrder
 from ..jit import address_of, byte_at, copy_bytes, kernel
-from ..memory import prefetch_row
+from ..memory import prefetch_output, prefetch_row
 from ..plain import checked_array
 from ..thresholds import Thresholds
 from .segment import Segment
@@ -95,6 +95,7 @@ def _decode_bytes(addresses: np.ndarray, size: int, table: np.ndarray, out: np.n
     for i in range(len(addresses)):
         prefetch_row(addresses, i, size)
         source, target = addresses[i], address_of(out) + 4 * width * i
+        prefetch_output(target, 4 * width)
         if per_byte == 1:
             for k in range(whole):
                 copy_bytes(target + 4 * k, base + 4 * (step * k + byte_at(source + k)), 4)

@@ -21,7 +21,7 @@ from .parquet_vectors import read_vectors, vector_leaves
 # Any buffer makes the reader stream pages, instead of loading a whole column chunk. Each column has its own.
 _LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 2**16, 2**26
 # In a smaller row group, setting up the fast reader of vectors or of scalars costs more than it saves.
-_FAST_BYTES, _FAST_ROWS = 2**17, 2**13
+_FAST_BYTES, _FAST_ROWS = 2**17, 2**16
 
 
 class Parquet(TypedFormat):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from featpack.quantization import BadValueError, Codec, ConfigError, DataError, PackedShapeError, Table, fit
+from featpack.quantization.memory import row_addresses
 from support import normal, same_bits
 
 
@@ -114,3 +115,13 @@ def test_a_segment_that_a_kernel_could_not_trust_is_refused(key, value, error):
     plain["segments"][0][key] = value
     with pytest.raises(error, match="wavelet" if key == "form" else None):
         Codec.from_plain(plain)
+
+
+@pytest.mark.parametrize(("scheme", "bits"), [("clip", 8), ("clip", 1), ("means", 4)])
+@pytest.mark.parametrize("width", [1, 15, 16, 32, 33, 64, 65, 128, 129, 300])
+def test_scattered_rows_decode_as_a_matrix_does(scheme, bits, width):
+    x, rows = normal(200, width), np.random.default_rng(0).integers(0, 200, 1100)
+    codec = fit(x, scheme, bits)
+    packed, out = codec.encode(x), np.empty((len(rows), width), np.float32)
+    codec.decode_scattered(row_addresses(packed)[rows], out)
+    assert same_bits(out, codec.reference_decode(packed[rows]))

@@ -12,7 +12,7 @@ from featpack.quantization.classes import ClassCollector, Labels
 from featpack.quantization.layout import Column, Layout
 from featpack.quantization.memory import transpose
 from featpack.quantization.plain import from_bytes, to_bytes
-from featpack.quantization.sketch import MAX_BINS, reference_sketch
+from featpack.quantization.sketch import MAX_BINS, Sketch, reference_sketch
 from featpack.quantization.statistics import Statistics, StatisticsCollector
 from support import normal, shared_matrix
 
@@ -137,3 +137,27 @@ def test_too_many_classes_are_given_up_even_if_only_the_merge_has_them(monkeypat
     merged = halves[0].result().merge(halves[1].result())
     assert "too many classes" in merged.refusal
     assert merged.labels == []
+
+
+@pytest.mark.parametrize("distinct", [MAX_BINS - 1, MAX_BINS, MAX_BINS + 1])
+@pytest.mark.parametrize("gap", [1, 2**5, 2**16])
+def test_a_tally_never_starts_coarser_than_its_values_need(distinct, gap):
+    keys = 0x30000000 + gap * np.arange(distinct, dtype=np.uint32)
+    x = np.resize(np.r_[keys.view(np.float32), np.float32([np.nan, np.inf])], (5000, 1))
+    assert_same_sketch(gather(x).features.sketch, reference_sketch(x))
+
+
+def test_columns_with_gaps_between_them_give_the_same_statistics():
+    x = awkward(5000)
+    spaced, whole = gather(np.asfortranarray(x)[1000:], step=1500).features, gather(x[1000:]).features
+    assert_same_sketch(spaced.sketch, whole.sketch)
+    np.testing.assert_array_equal(spaced.missing, whole.missing)
+
+
+@pytest.mark.parametrize("copies", [1, 2**40])
+def test_a_sketch_pickles_narrow_and_loses_nothing(copies):
+    sketch = gather(normal(20_000, 130)).features.sketch
+    sketch = Sketch(sketch.shifts, sketch.starts, sketch.bins * [1, copies, 1])
+    shipped = pickle.dumps(pickle.loads(pickle.dumps(sketch)))
+    assert_same_sketch(pickle.loads(shipped), sketch)
+    assert len(shipped) < sketch.bins.nbytes * (0.45 if copies == 1 else 0.7)
