@@ -9,31 +9,35 @@ import psutil
 from featpack.pipeline import Config, run
 from featpack.storage import RowStore
 
-from .inputs import FOLDER, dataset
+from .inputs import FOLDER, dataset, repeated
 from .measure import Cost, Figure, featpack, run_all
 
 PLOT = FOLDER / "growth.png"
 
 
 def growth(rows: int, repeats: int) -> Iterator[Figure]:
-    lengths, widths = [rows // 10, rows // 2, rows], [128, 1024, 4096]
-    commands = {f"rows {count}": featpack(dataset("vector", count), "--id", "id") for count in lengths}
-    commands |= {f"width {w}": featpack(dataset("vector", rows * 128 // w, w), "--id", "id") for w in widths[1:]}
-    commands["one worker"] = featpack(dataset("vector", rows), "--id", "id", "--workers", "1")
-    commands |= {kind: featpack(dataset(kind, rows), "--id", "id") for kind in ("one-file", "one-group")}
+    lengths, widths = [rows // 10, rows, 10 * rows], [128, 1024, 4096]
+    inputs = {f"rows {count}": dataset("vector", count) for count in lengths[:2]}
+    inputs[f"rows {10 * rows}"] = repeated(dataset("vector", rows), 10)
+    inputs |= {f"width {width}": dataset("vector", rows * 128 // width, width) for width in widths[1:]}
+    inputs |= {kind: dataset(kind, rows) for kind in ("one-file", "one-group")}
+    commands = {name: featpack(source, "--id", "id") for name, source in inputs.items()}
+    commands |= {f"alone {count}": [*commands[f"rows {count}"], "--workers", "1"] for count in lengths[1:]}
     cost = run_all(commands, repeats)
     full = cost["width 128"] = cost[f"rows {rows}"]
-    tenth, wide = cost[f"rows {rows // 10}"], cost["width 4096"]
+    tenfold, wide = cost[f"rows {10 * rows}"], cost["width 4096"]
 
     def timed(what: str, a: Cost, b: Cost, target: str) -> Figure:
         return Figure(what, a.seconds / b.seconds, target, f"{a.seconds:.1f} s, against {b.seconds:.1f} s")
 
-    yield timed("Time for ten times the rows", full, tenth, "<= 11")
-    detail = f"{full.gigabytes:.2f} GB, against {tenth.gigabytes:.2f} GB"
-    yield Figure("Memory for ten times the rows", full.gigabytes / tenth.gigabytes, "<= 1.2", detail)
+    yield timed("Time for ten times the rows", tenfold, full, "<= 11")
+    detail = f"{tenfold.gigabytes:.2f} GB, against {full.gigabytes:.2f} GB"
+    yield Figure("Memory for ten times the rows", tenfold.gigabytes / full.gigabytes, "<= 1.2", detail)
     yield timed("Time for each value at 4,096 features over that at 128", wide, full, "<= 2")
     yield Figure("Peak GB at 4,096 features", wide.gigabytes, "<= 2", "")
-    yield timed("Time with one worker over that with two", cost["one worker"], full, ">= 1.6")
+    for count in lengths[1:]:
+        what = f"Time with one worker over that with two, {count:,} rows"
+        yield timed(what, cost[f"alone {count}"], cost[f"rows {count}"], ">= 1.6")
     yield timed("Time for one large file over that for eight", cost["one-file"], full, "")
     yield timed("Time for a single row group over that for eight files", cost["one-group"], full, "")
     yield Figure("Peak GB for a single row group", cost["one-group"].gigabytes, "<= 1", "")
@@ -52,7 +56,8 @@ def _plot(series: dict[str, dict[int, Cost]]) -> None:
             own.set_ylabel(measure, color=colour)
             own.set_ylim(0, max(heights) * (1.15 if own is axes else 1.6))
         axes.set_xlabel(label)
-        axes.set_xticks(list(points), [f"{count:,}" for count in points])
+        axes.set_xticks([count for count in points if 40 * count > max(points)])
+        axes.xaxis.set_major_formatter("{x:,.0f}")
     canvas.savefig(PLOT, dpi=90)
 
 

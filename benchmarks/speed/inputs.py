@@ -1,5 +1,6 @@
 """Generated input, kept between runs."""
 
+import itertools
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -74,4 +75,14 @@ def dataset(kind: str, rows: int, width: int = 128, files: int = FILES) -> Path:
             ids, x = sparse_ids(index * (rows // files), rows // files), floats(rows // files, width, index)
             _WRITERS[kind](partial / f"part-{index}", ids, x)
         partial.rename(folder)
+    return folder
+
+
+def repeated(source: Path, times: int) -> Path:
+    """A folder with several hard links to each file, so that a large input still fits the page cache."""
+    folder = source.with_name(f"{source.name}-{times}-times")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for copy, path in itertools.product(range(times), source.iterdir()):
+        (folder / f"{copy}-{path.name}").hardlink_to(path)
     return folder
