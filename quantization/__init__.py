@@ -1,6 +1,6 @@
 """Statistics, schemes and codecs on NumPy arrays. Needs neither Beam nor torch."""
 
-from . import subbyte
+from . import damage, subbyte  # noqa: F401  (Saved statistics load only if their kinds are registered.)
 from .block_tensor import BlockTensor
 from .codec import Codec, PackedShapeError
 from .errors import BadValueError, ConfigError, DataError, FeatpackError, GateError

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -107,3 +109,11 @@ def test_version_1_opens_whole(old, tmp_path):
     more = shutil.copy(FIXTURE / "input.parquet", tmp_path / "more.parquet")
     run(Config(tables={"clip": {"input": more}}, output=old, append=True))
     assert same_bits(RowStore(old, "clip").decode(slice(None)), np.tile(expected["clip"], (2, 1)))
+
+
+def test_summaries_open_in_a_process_that_has_run_no_job():
+    code = (
+        "import sys; from featpack.storage import Output; output = Output(sys.argv[1]);"
+        "print(*output.summaries(output.table('clip').entry.summaries).parts)"
+    )
+    assert b"damage" in subprocess.check_output([sys.executable, "-c", code, FIXTURE / "output"])
