@@ -79,14 +79,21 @@ class PageReader:
             for start, body, stop, size, compressed, checksum in pages[:, :ADDRESS].tolist():
                 if checksum >= 0 and checksum != zlib.crc32(stored[start:stop].data):
                     raise UnusualError
-                data = stored[body:stop]
-                if compressed:  # Arrow's pool spares a large page its page faults, but gives up the GIL once more.
-                    data = self._codec.decompress(data, size, asbytes=size < 2**17)
-                bodies.append(pa.py_buffer(data))
+                bodies.append(pa.py_buffer(self._expand(stored[body:stop], size) if compressed else stored[body:stop]))
         except (OSError, pa.ArrowException) as error:
             raise UnusualError from error
         pages[:, ADDRESS] = [body.address for body in bodies]
         return pages, [*bodies, stored]
+
+    def _expand(self, data: np.ndarray, size: int) -> Any:
+        """Given too short a stream, `Codec.decompress` raises for zstd, but otherwise leaves the rest unwritten."""
+        if self._chunk.codec != "gzip":
+            # Arrow's pool spares a large page its page faults, but gives up the GIL once more.
+            return self._codec.decompress(data, size, asbytes=size < 2**17)
+        expanded = pa.CompressedInputStream(pa.BufferReader(pa.py_buffer(data)), "gzip").read_buffer(size + 1)
+        if expanded.size != size:
+            raise UnusualError
+        return expanded
 
     def _list(self, values: int) -> tuple[np.ndarray, np.ndarray]:
         chunk, pages, count = self._chunk, np.empty((_PAGES_AT_ONCE, LEVELS_END + 1), np.int64), 0
@@ -137,7 +144,7 @@ def _list_pages(
             break
         if dictionary and (count or (own[2] != PLAIN and own[2] != PLAIN_DICTIONARY)):
             break
-        # From a stream that states a smaller size, pyarrow would leave the rest of the buffer unwritten.
+        # A Snappy stream starts with its expanded size.
         if size != (stop - body if not compressed else varint(data[:stop], body)[0] if snappy else size):
             break
         at = stop

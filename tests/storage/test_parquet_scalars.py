@@ -147,3 +147,20 @@ def test_a_job_packs_the_bytes_that_the_matrix_gives(tmp_path, monkeypatch, miss
     run(Config(input=tmp_path / "x.parquet", output=tmp_path / "out", bits=4, num_shards=1))
     packed = RowStore(tmp_path / "out").packed(np.arange(len(x)))
     np.testing.assert_array_equal(packed, fit(x, bits=4, names=names).encode(x))
+
+
+@pytest.mark.parametrize("codec", ["snappy", "zstd", "gzip"])
+def test_a_page_that_expands_to_less_than_it_states_is_refused(tmp_path, codec):
+    """The header and the footer state 2,000 floats, but the stream holds 1,500."""
+    options = {"compression": codec, "use_dictionary": False, "write_statistics": False}
+    schema = pa.schema([pa.field("a", pa.float32(), nullable=False)])
+    data = written(pa.table([np.ones(1500, np.float32)], schema), **options)
+    for old, new in ((b"\xb8\x17", b"\xa0\x1f"), (b"\xe0\x5d", b"\x80\x7d")):  # Thrift's 1,500 and 6,000.
+        assert old in data
+        data = data.replace(old, new)
+    (tmp_path / "a.parquet").write_bytes(data)
+    assert pq.read_metadata(tmp_path / "a.parquet").num_rows == 2000
+    with pytest.raises(UnusualError):
+        list(batches(data, pa.float32(), 64))
+    with pytest.raises(DataError, match=r"a\.parquet"):
+        read(tmp_path / "a.parquet", 64)
