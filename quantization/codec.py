@@ -82,7 +82,7 @@ class Codec(Plain):
         """uint8 `[rows, bytes_per_row]` from numbers `[rows, width]`, in `out` if given."""
         x = float_matrix(x, self.width)
         out = output_array(out, (len(x), self.bytes_per_row), np.uint8)
-        for rows in self._chunks(len(x)):
+        for rows in self.chunks(len(x)):
             try:
                 self._encode_chunk(row_major(x[rows]), out[rows])
             except BadValueError as bad:
@@ -155,7 +155,7 @@ class Codec(Plain):
             if whole or isinstance(segment, Mask):
                 segment.decode(addresses + span.start if span.start else addresses, out)
                 continue
-            for rows in self._chunks(len(addresses)):
+            for rows in self.chunks(len(addresses)):
                 values = np.empty((len(addresses[rows]), len(segment.columns)), np.float32)
                 segment.decode(addresses[rows] + span.start, values)
                 scatter_columns(values, segment.columns, out[rows])
@@ -181,7 +181,8 @@ class Codec(Plain):
         if out.shape != (len(addresses), self.width) or out.dtype != np.float32 or not out.flags.c_contiguous:
             raise ValueError(f"cannot decode {len(addresses)} rows into {out.dtype} {out.shape}")
 
-    def _chunks(self, rows: int) -> Iterator[slice]:
+    def chunks(self, rows: int) -> Iterator[slice]:
+        """Runs of rows whose floats stay in the processor's cache from one step to the next."""
         step = max(_CHUNK_VALUES // max(self.width, 1), 256)
         return (slice(start, start + step) for start in range(0, rows, step))
 

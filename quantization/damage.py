@@ -13,8 +13,6 @@ from .layout import Layout
 from .memory import row_major
 from .summary import Summary
 
-_CHUNK_VALUES = 2**19
-
 
 @dataclass(eq=False)
 class Damage(Summary):
@@ -75,9 +73,8 @@ class DamageMeter:
             raise ValueError(f"{len(packed)} packed rows for a matrix of shape {x.shape}")
         x = row_major(x)
         if labels is None:
-            step = max(_CHUNK_VALUES // max(self._codec.width, 1), 256)
-            for start in range(0, len(x), step):
-                self._compare(x[start : start + step], self._codec.decode(packed[start : start + step]))
+            for rows in self._codec.chunks(len(x)):
+                self._compare(x[rows], self._codec.decode(packed[rows]))
             return
         decoded = self._codec.decode(packed)
         self._compare(x, decoded)

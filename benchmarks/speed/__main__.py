@@ -15,6 +15,7 @@ PARTS = {
     "trellis": "kernels",
     "growth": "growth",
     "large_store": "growth",
+    "ten_billion": "paper",
 }
 
 

@@ -1,0 +1,27 @@
+"""A job of ten billion rows, worked out from the costs of two smaller ones."""
+
+import pickle
+from collections.abc import Iterator
+
+from featpack.storage import Output
+
+from .inputs import dataset, repeated
+from .measure import OUTPUT, Figure, featpack, run_once
+
+ROWS, WORKERS = 10**10, 2
+
+
+def ten_billion(rows: int, repeats: int) -> Iterator[Figure]:
+    """The difference between the two jobs leaves out what does not grow with the rows."""
+    costs = []
+    for source in (dataset("vector", rows), repeated(dataset("vector", rows), 10)):
+        seconds, output = run_once(featpack(source, "--id", "id")).seconds, Output(OUTPUT)
+        costs.append((seconds, len(output.table().entry.shards), (OUTPUT / "manifest.json").stat().st_size))
+    seconds, units, manifest = ((large - small) * ROWS / (9 * rows) for small, large in zip(*costs, strict=True))
+    summary = len(pickle.dumps(output.summaries(output.table().entry.summaries).parts))
+    nanoseconds = WORKERS * seconds / (ROWS * 128) * 1e9
+    yield Figure("Core-hours", WORKERS * seconds / 3600, "", f"{nanoseconds:.0f} core-nanoseconds a value")
+    yield Figure("Thousands of units and shards", units / 1000, "", f"{ROWS / units:,.0f} rows each")
+    yield Figure("GB shuffled", units * summary / 1e9, "", f"at most {summary / 1e6:.1f} MB a unit, and no rows")
+    yield Figure("Summaries in each merge", units**0.5, "", "two levels, for every block of 128 features")
+    yield Figure("MB of manifest", manifest / 1e6, "", f"{manifest / units:.0f} bytes a shard")
