@@ -150,7 +150,8 @@ class Codec(Plain):
 
     def decode_at(self, addresses: np.ndarray, out: np.ndarray) -> None:
         """Decode the packed row at each int64 address. The caller vouches for the memory and keeps it alive."""
-        self._check_target(addresses, out)
+        if out.shape != (len(addresses), self.width) or out.dtype != np.float32 or not out.flags.c_contiguous:
+            raise ValueError(f"cannot decode {len(addresses)} rows into {out.dtype} {out.shape}")
         for segment, span, whole in zip(self.segments, self.spans, self._whole, strict=True):
             if whole or isinstance(segment, Mask):
                 segment.decode(addresses + span.start if span.start else addresses, out)
@@ -164,22 +165,15 @@ class Codec(Plain):
         """`decode_at` for rows spread over more memory than the caches hold.
 
         A loop that only copies keeps more page walks in flight than one that decodes, so copying first is faster.
+        The affine kernel has such a loop of its own.
         """
-        if len(addresses) < _FEW_ROWS:
+        if len(addresses) < _FEW_ROWS or (len(self.segments) == 1 and isinstance(self.segments[0], Affine)):
             self.decode_at(addresses, out)
-            return
-        if self._whole == [True] and isinstance(self.segments[0], Affine):
-            self._check_target(addresses, out)
-            self.segments[0].decode_scattered(addresses, out)
             return
         step = max(_GATHER_BYTES // max(self.bytes_per_row, 1), _FEW_ROWS)
         for start in range(0, len(addresses), step):
             packed = gather_bytes(addresses[start : start + step], self.bytes_per_row)
             self.decode_at(row_addresses(packed), out[start : start + step])
-
-    def _check_target(self, addresses: np.ndarray, out: np.ndarray) -> None:
-        if out.shape != (len(addresses), self.width) or out.dtype != np.float32 or not out.flags.c_contiguous:
-            raise ValueError(f"cannot decode {len(addresses)} rows into {out.dtype} {out.shape}")
 
     def chunks(self, rows: int) -> Iterator[slice]:
         """Runs of rows whose floats stay in the processor's cache from one step to the next."""

@@ -72,10 +72,17 @@ def store(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
-def splat(builder: Any, value: Any) -> Any:
+def splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
     """IR for a vector with `value` in every lane."""
-    empty = ir.Constant(ir.VectorType(value.type, LANES), None)
-    return builder.shuffle_vector(builder.insert_element(empty, value, I32(0)), empty, ir.Constant(INTS, [0] * LANES))
+    empty, first = (ir.Constant(ir.VectorType(kind, lanes), None) for kind in (value.type, I32))
+    return builder.shuffle_vector(builder.insert_element(empty, value, I32(0)), empty, first)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """IR for `prefetch`."""
+    kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, I8.as_pointer()), I32(0), I32(3), I32(1)])
 
 
 @intrinsic
@@ -128,9 +135,7 @@ def prefetch(_: Any, address: Any) -> Any:
     """Start loading the cache line at an address. Never faults."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], I8.as_pointer()), I32(0), I32(3), I32(1)])
+        emit_prefetch(builder, args[0])
 
     return types.void(types.int64), generate
 

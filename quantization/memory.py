@@ -19,7 +19,6 @@ from .jit import (
     address_of,
     copy_bytes,
     frozen,
-    i64,
     intrinsic,
     kernel,
     load,
@@ -27,7 +26,7 @@ from .jit import (
     store,
 )
 
-_OUTPUT_AHEAD = 4096
+OUTPUT_AHEAD = 4096
 _TILE = 16  # One cache line of floats, so that a tile reads and writes whole lines.
 
 
@@ -113,30 +112,36 @@ def row_addresses(packed: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def prefetch_row(addresses: np.ndarray, row: int, size: int) -> None:
-    """Start loading the first `size` bytes of a row that comes a little after `row`."""
-    start = addresses[min(row + PREFETCH_ROWS, len(addresses) - 1)]
+def prefetch_bytes(start: int, size: int) -> None:
     prefetch(start)
     prefetch(start + size - 1)
-    if size > 64:  # Short rows are spared the loop's set-up.
-        for line in range(start + 64, start + size - 1, 64):
+    if size > 64:
+        prefetch(start + 64)
+    if size > 128:  # Short rows are spared the loop's set-up.
+        for line in range(start + 128, start + size - 1, 64):
             prefetch(line)
+
+
+@kernel
+def prefetch_row(addresses: np.ndarray, row: int, size: int) -> None:
+    """Start loading the first `size` bytes of a row that comes a little after `row`."""
+    prefetch_bytes(addresses[min(row + PREFETCH_ROWS, len(addresses) - 1)], size)
 
 
 @kernel
 def prefetch_output(target: int, size: int) -> None:
     """Start loading lines a little after the `size` bytes about to be written, or each store would wait for its own."""
-    for line in range(target + _OUTPUT_AHEAD, target + _OUTPUT_AHEAD + min(size, _OUTPUT_AHEAD), 64):
+    for line in range(target + OUTPUT_AHEAD, target + OUTPUT_AHEAD + min(size, OUTPUT_AHEAD), 64):
         prefetch(line)
 
 
 @kernel
-def copy_rows(addresses: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
-    """Copy the rows from `start` to `stop` to the top of `out`. A short loop lets many page walks overlap."""
+def _gather_bytes(addresses: np.ndarray, out: np.ndarray) -> None:
+    """A short loop lets many page walks overlap."""
     size = out.shape[1]
-    for i in range(np.uint64(start), np.uint64(stop)):
-        prefetch_row(addresses, i64(i), size)
-        source, target = addresses[i], address_of(out) + (i64(i) - start) * size
+    for i in range(len(addresses)):
+        prefetch_row(addresses, i, size)
+        source, target = addresses[i], address_of(out) + i * size
         if 16 <= size <= 32:  # Two moves that may overlap, in place of a call.
             copy_bytes(target, source, 16)
             copy_bytes(target + size - 16, source + size - 16, 16)
@@ -155,5 +160,5 @@ def gather_bytes(addresses: np.ndarray, size: int, out: np.ndarray | None = None
     out = np.empty((len(addresses), size), np.uint8) if out is None else out
     if out.shape != (len(addresses), size) or out.dtype != np.uint8 or not out.flags.c_contiguous:
         raise ValueError(f"cannot gather {len(addresses)} rows of {size} bytes into {out.dtype} {out.shape}")
-    copy_rows(addresses, 0, len(addresses), out)
+    _gather_bytes(addresses, out)
     return out

@@ -5,34 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba.core import types
 
 from ..bitpack import BitLayout, BitOrder
-from ..jit import (
-    FLOATS,
-    I8,
-    I32,
-    INTS,
-    LANES,
-    address_of,
-    byte_at,
-    i64,
-    intrinsic,
-    kernel,
-    load,
-    prefetch,
-    splat,
-    store,
-)
+from ..jit import address_of, kernel, prefetch
 from ..matrix import aligned_empty
-from ..memory import copy_rows, prefetch_output, prefetch_row
 from ..plain import checked_array
 from ..thresholds import Thresholds
+from .affine_decode import decode_rows, lane_shifts
 from .segment import Segment
 
 _PREFETCH_BYTES = 4096  # The processor's own prefetcher stops at each page boundary.
-_COPIED_BYTES = 2**14
 
 
 @dataclass(eq=False)
@@ -67,9 +49,7 @@ class Affine(Segment):
         self._inverse = np.divide(1, self.step, out=np.zeros(width, np.float32), where=np.abs(self.step) > 1e-38)
         self._parameters = aligned_empty((3, width), np.float32)
         self._parameters[:] = self.zero + np.float32(self.flip), self.step, self.offset
-        first, _, shift = self.layout.positions[:, :LANES]
-        self._shifts = np.zeros(LANES, np.int32)
-        self._shifts[: len(first)] = 8 * first + shift - 8
+        self._shifts = lane_shifts(self.layout.positions)
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Affine":
@@ -98,11 +78,7 @@ class Affine(Segment):
         return not missing
 
     def decode(self, addresses: np.ndarray, out: np.ndarray) -> None:
-        _decode(addresses, self.size, self.bits, self.flip, self._shifts, self._parameters, out)
-
-    def decode_scattered(self, addresses: np.ndarray, out: np.ndarray) -> None:
-        """`Codec.decode_scattered` in one call, with copies that stay in the nearest cache."""
-        _decode_scattered(addresses, self.size, self.bits, self.flip, self._shifts, self._parameters, out)
+        decode_rows(addresses, self.size, self.bits, self.flip, self._shifts, self._parameters, out)
 
     def reference_encode(self, x: np.ndarray) -> np.ndarray:
         if self.thresholds:
@@ -137,77 +113,3 @@ def _round(
             position = position if position > np.float32(0) else np.float32(0)  # Also takes infinity times 0.
             out[i, j] = np.int32(position if position < top else top)
     return bool(largest > 0x7F800000)
-
-
-def _store_values(builder: Any, codes: Any, flip: Any, parameters: Any, stride: Any, target: Any) -> None:
-    zero = load(builder, parameters, FLOATS)
-    step = load(builder, builder.add(parameters, stride), FLOATS)
-    offset = load(builder, builder.add(parameters, builder.add(stride, stride)), FLOATS)
-    value = builder.sitofp(builder.xor(codes, splat(builder, builder.trunc(flip, I32))), FLOATS)
-    store(builder, target, builder.fadd(builder.fmul(builder.fsub(value, zero), step), offset))
-
-
-@intrinsic
-def _decode_8_bytes(_: Any, source: Any, flip: Any, parameters: Any, stride: Any, target: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        _store_values(builder, builder.zext(load(builder, args[0], ir.VectorType(I8, LANES)), INTS), *args[1:])
-
-    return types.void(*[types.int64] * 5), generate
-
-
-@intrinsic
-def _decode_8_fields(
-    _: Any, source: Any, bits: Any, shifts: Any, flip: Any, parameters: Any, stride: Any, target: Any
-) -> Any:
-    """Eight codes of a constant 1, 2 or 4 bits: every lane gets all their bytes and shifts its own code down."""
-    if not isinstance(bits, types.IntegerLiteral):
-        return None
-    width = bits.literal_value
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        word = load(builder, args[0], ir.IntType(8 * width))
-        shifted = builder.lshr(splat(builder, builder.zext(word, I32)), load(builder, args[2], INTS))
-        _store_values(builder, builder.and_(shifted, ir.Constant(INTS, [2**width - 1] * LANES)), *args[3:])
-
-    return types.void(types.int64, bits, *[types.int64] * 5), generate
-
-
-@kernel
-def _decode(
-    addresses: np.ndarray, size: int, bits: int, flip: int, shifts: np.ndarray, parameters: np.ndarray, out: np.ndarray
-) -> None:
-    width = out.shape[1]
-    groups, stride, base, lanes = width // LANES, 4 * width, address_of(parameters), address_of(shifts)
-    for i in range(len(addresses)):
-        prefetch_row(addresses, i, size)
-        source, target = addresses[i], address_of(out) + i * stride
-        prefetch_output(target, stride)
-        if bits == 8:
-            for g in range(groups):
-                _decode_8_bytes(source + 8 * g, flip, base + 32 * g, stride, target + 32 * g)
-        elif bits == 4:
-            for g in range(groups):
-                _decode_8_fields(source + 4 * g, 4, lanes, flip, base + 32 * g, stride, target + 32 * g)
-        elif bits == 2:
-            for g in range(groups):
-                _decode_8_fields(source + 2 * g, 2, lanes, flip, base + 32 * g, stride, target + 32 * g)
-        else:
-            for g in range(groups):
-                _decode_8_fields(source + g, 1, lanes, flip, base + 32 * g, stride, target + 32 * g)
-        for j in range(groups * LANES, width):
-            code = (byte_at(source + (j * bits >> 3)) >> (shifts[j % LANES] & 7)) & ((1 << bits) - 1)
-            out[i, j] = (np.float32(code ^ flip) - parameters[0, j]) * parameters[1, j] + parameters[2, j]
-
-
-@kernel
-def _decode_scattered(
-    addresses: np.ndarray, size: int, bits: int, flip: int, shifts: np.ndarray, parameters: np.ndarray, out: np.ndarray
-) -> None:
-    step = max(_COPIED_BYTES // size, 1)
-    copies, places = np.empty((step, size), np.uint8), np.empty(step, np.int64)
-    for k in range(step):
-        places[k] = address_of(copies) + k * size
-    for start in range(0, len(addresses), step):
-        stop = min(start + step, len(addresses))
-        copy_rows(addresses, i64(start), stop, copies)
-        _decode(places[: stop - start], size, bits, flip, shifts, parameters, out[start:stop])
