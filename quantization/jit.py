@@ -131,6 +131,16 @@ def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 
 @intrinsic
+def touch(_: Any, address: Any) -> Any:
+    """Load a byte and drop it. The load is atomic so that the compiler keeps it."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.load_atomic(builder.inttoptr(args[0], I8.as_pointer()), "monotonic", 1)
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     """Start loading the cache line at an address. Never faults."""
 

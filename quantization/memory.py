@@ -24,6 +24,7 @@ from .jit import (
     load,
     prefetch,
     store,
+    touch,
 )
 
 OUTPUT_AHEAD = 4096
@@ -112,20 +113,26 @@ def row_addresses(packed: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def prefetch_bytes(start: int, size: int) -> None:
-    prefetch(start)
-    prefetch(start + size - 1)
+def touch_bytes(start: int, size: int) -> None:
+    """Load every cache line of `size` bytes. Unlike prefetches, loads let some processors overlap their page walks."""
+    touch(start)
+    touch(start + size - 1)
     if size > 64:
-        prefetch(start + 64)
+        touch(start + 64)
     if size > 128:  # Short rows are spared the loop's set-up.
         for line in range(start + 128, start + size - 1, 64):
-            prefetch(line)
+            touch(line)
 
 
 @kernel
 def prefetch_row(addresses: np.ndarray, row: int, size: int) -> None:
     """Start loading the first `size` bytes of a row that comes a little after `row`."""
-    prefetch_bytes(addresses[min(row + PREFETCH_ROWS, len(addresses) - 1)], size)
+    start = addresses[min(row + PREFETCH_ROWS, len(addresses) - 1)]
+    prefetch(start)
+    prefetch(start + size - 1)
+    if size > 64:  # Short rows are spared the loop's set-up.
+        for line in range(start + 64, start + size - 1, 64):
+            prefetch(line)
 
 
 @kernel

@@ -22,7 +22,7 @@ from ..jit import (
     splat,
     store,
 )
-from ..memory import OUTPUT_AHEAD, prefetch_bytes
+from ..memory import OUTPUT_AHEAD, touch_bytes
 
 _LINE = 16  # A cache line of floats. LLVM splits such a vector where the processor's are narrower.
 _RUN_ROWS, _RUN_BYTES = 128, 2**14  # A run stays in the nearest cache.
@@ -85,13 +85,13 @@ def lane_shifts(positions: np.ndarray) -> np.ndarray:
 def decode_rows(
     addresses: np.ndarray, size: int, bits: int, flip: int, shifts: np.ndarray, parameters: np.ndarray, out: np.ndarray
 ) -> None:
-    """Prefetches a run of rows, then decodes it: a loop that does nothing else keeps the most page walks in flight."""
+    """Loads a run of rows, then decodes it: a loop that does nothing else keeps the most page walks in flight."""
     width, base, lanes = out.shape[1], address_of(parameters), address_of(shifts)
     step = min(max(_RUN_BYTES // size, 1), _RUN_ROWS)
     for start in range(0, len(addresses), step):
         first, stop = np.uint64(start), np.uint64(min(start + step, len(addresses)))
         for i in range(first, stop):
-            prefetch_bytes(addresses[i], size)
+            touch_bytes(addresses[i], size)
         for i in range(first, stop):
             source, target = addresses[i], address_of(out) + 4 * width * i64(i)
             if bits == 8:
