@@ -1,5 +1,6 @@
 """Checking the arrays that callers hand in."""
 
+import ctypes
 import math
 from typing import Any
 
@@ -34,7 +35,8 @@ def float_matrix(x: Any, width: int | None = None) -> np.ndarray:
 def aligned_empty(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     """Starts on a cache line. NumPy promises only 16 bytes, which splits every other vector store over two lines."""
     memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % 64)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # NumPy's own ways to an address take microseconds.
+    return np.ndarray(shape, dtype, memory, -start % 64)
 
 
 def output_array(out: np.ndarray | None, shape: tuple[int, ...], dtype: type) -> np.ndarray:

@@ -55,20 +55,24 @@ def _decode_vectors(
         def at(start: Any, index: Any, size: int) -> Any:
             return builder.add(start, builder.mul(index, I64(size)))
 
-        def emit(group: Any, lanes: int, own_shifts: Any) -> None:
+        def emit(group: Any, lanes: int, own_shifts: Any, signed: bool) -> None:
             floats = ir.VectorType(F32, lanes)
             codes = _codes(builder, at(source, group, bits.literal_value), bits.literal_value, own_shifts, lanes)
-            value = builder.sitofp(builder.xor(codes, splat(builder, builder.trunc(flip, I32), lanes)), floats)
+            if signed:
+                codes = builder.xor(codes, splat(builder, builder.trunc(flip, I32), lanes))
+            value = builder.sitofp(codes, floats)
             for row, operation in enumerate((builder.fsub, builder.fmul, builder.fadd)):
                 value = operation(value, load(builder, at(at(parameters, width, 4 * row), group, 4 * LANES), floats))
             store(builder, at(target, group, 4 * LANES), value)
 
         line_shifts, paired = load(builder, shifts, ir.VectorType(I32, _LINE)), builder.udiv(width, I64(_LINE))
-        with cgutils.for_range(builder, paired) as line:
-            emit_prefetch(builder, at(builder.add(target, I64(OUTPUT_AHEAD)), line.index, 4 * _LINE))
-            emit(builder.mul(line.index, I64(2)), _LINE, line_shifts)
+        with builder.if_else(builder.icmp_unsigned("!=", flip, I64(0))) as branches:
+            for branch, signed in zip(branches, (True, False), strict=True):
+                with branch, cgutils.for_range(builder, paired) as line:
+                    emit_prefetch(builder, at(builder.add(target, I64(OUTPUT_AHEAD)), line.index, 4 * _LINE))
+                    emit(builder.mul(line.index, I64(2)), _LINE, line_shifts, signed)
         with builder.if_then(builder.icmp_unsigned("!=", builder.and_(width, I64(LANES)), I64(0))):
-            emit(builder.mul(paired, I64(2)), LANES, load(builder, shifts, ir.VectorType(I32, LANES)))
+            emit(builder.mul(paired, I64(2)), LANES, load(builder, shifts, ir.VectorType(I32, LANES)), True)
 
     return types.void(bits, *[types.int64] * 6), generate
 
