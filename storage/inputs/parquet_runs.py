@@ -46,6 +46,19 @@ def levels_are(data: np.ndarray, bits: int, count: int, phase: int, period: int,
 
 
 @kernel
+def _look_up_groups(start: int, bits: int, dictionary: np.ndarray, out: np.ndarray) -> bool:
+    """Eight indices take `bits` whole bytes, so each has the same place in every group. Reads up to 8 bytes too far."""
+    mask = (1 << bits) - 1
+    for group in range(len(out) // 8):
+        for k in range(8):
+            index = np.uint64(word_at(start + group * bits + (k * bits >> 3)) >> (k * bits & 7) & mask)
+            if index >= np.uint64(len(dictionary)):
+                return False
+            out[np.uint64(8 * group + k)] = dictionary[index]
+    return True
+
+
+@kernel
 def look_up(data: np.ndarray, bits: int, dictionary: np.ndarray, out: np.ndarray) -> bool:
     """The entries at indices of up to 32 bits. False if the indices are too few or one is out of range."""
     end, done, mask = i64(0), 0, (1 << bits) - 1
@@ -59,13 +72,13 @@ def look_up(data: np.ndarray, bits: int, dictionary: np.ndarray, out: np.ndarray
             for k in range(length):
                 out[np.uint64(done + k)] = entry
         else:
-            for k in range(length):
+            whole = length // 8 * 8 if end + 8 <= len(data) else 0
+            if not _look_up_groups(address_of(data) + at, bits, dictionary, out[done : done + whole]):
+                return False
+            for k in range(whole, length):
                 byte, word = at + (k * bits >> 3), 0
-                if end + 8 <= len(data):
-                    word = word_at(address_of(data) + byte)
-                else:
-                    for own in range(min(8, len(data) - byte)):
-                        word |= i64(data[byte + own]) << (8 * own)
+                for own in range(min(5, len(data) - byte)):
+                    word |= i64(data[byte + own]) << (8 * own)
                 index = word >> (k * bits & 7) & mask
                 if index >= len(dictionary):
                     return False

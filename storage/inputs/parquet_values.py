@@ -117,12 +117,13 @@ def _decode(
         if repeated and not levels_are(repetition, i64(1), count, before % width, width, i64(0), i64(1)):
             return -1
         present, bits = count, 1 + (defined > 1) + (defined > 3)
-        if len(mask):
-            if not look_up(definition, i64(1), is_defined, mask[:count]):
-                return -1
+        if not defined or levels_are(definition, bits, count, i64(0), i64(2**62), defined, defined):
+            for k in range(min(count, len(mask))):
+                mask[np.uint64(k)] = True
+        elif len(mask) and look_up(definition, i64(1), is_defined, mask[:count]):
             for k in range(count):
                 present -= not mask[k]
-        elif defined and not levels_are(definition, bits, count, i64(0), i64(2**62), defined, defined):
+        else:
             return -1
         if present and not _values(data, page[ENCODING], dictionary, out[:present]):
             return -1
