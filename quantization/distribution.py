@@ -63,16 +63,20 @@ class Distribution:
         A last row at infinity holds the totals.
         """
         table = np.empty((len(self) + 1, 6))
-        _tabulate(
-            *(np.ascontiguousarray(own, np.float64) for own in (self.low, self.high, self.count)), self.mean, table
-        )
+        _tabulate(*self._columns(), self.mean, table)
         return table
+
+    def _columns(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        low, high, count = (np.ascontiguousarray(own, np.float64) for own in (self.low, self.high, self.count))
+        return low, high, count
 
     def quantiles(self, shares: np.ndarray | list[float]) -> np.ndarray:
         """The values below which these shares of the rows lie."""
-        ranks, ends = np.asarray(shares) * self.total, self._ends
-        at = np.minimum(np.searchsorted(ends, ranks), len(self) - 1)
-        return self.high[at] - (self.high[at] - self.low[at]) * (ends[at] - ranks) / self.count[at]
+        if not len(self):
+            raise IndexError("an empty distribution has no quantiles")
+        values = np.asarray(shares, np.float64).reshape(-1) * self.total
+        _replace_ranks(*self._columns(), values)
+        return values.reshape(np.shape(shares))
 
     def count_below(self, edges: np.ndarray) -> np.ndarray:
         """How many values lie below each edge."""
@@ -100,6 +104,8 @@ class Distribution:
             return self
         lower, median, upper = self.quantiles([0.25, 0.5, 0.75])
         judged, spread = self, upper - lower
+        if max(median - self.low[0], self.high[-1] - median) < FENCE_WIDTH * spread:
+            return self
         if not spread:  # Mostly one value, as in sparse data: the others are judged among themselves.
             judged, mode = self.where((self.low != median) | (self.high != median)), median
             lower, median, upper = judged.quantiles([0.25, 0.5, 0.75])
@@ -128,6 +134,20 @@ def _intervals(
         reach = min(mean - max(first, minimum), min(last, maximum) - mean)
         reach = reach if bins[k, 1] > 1 and reach > 0 else 0.0
         low[k], high[k], count[k] = mean - reach, mean + reach, bins[k, 1]
+
+
+@kernel
+def _replace_ranks(low: np.ndarray, high: np.ndarray, count: np.ndarray, ranks: np.ndarray) -> None:
+    """Overwrite each rank with the value there. Ascending ranks take one pass over the intervals."""
+    at, end, last = 0, count[0], -np.inf
+    for k in range(len(ranks)):
+        if ranks[k] < last:
+            at, end = 0, count[0]
+        last = ranks[k]
+        while end < last and at + 1 < len(count):
+            at += 1
+            end += count[np.uint64(at)]
+        ranks[k] = high[at] - (high[at] - low[at]) * (end - last) / count[at]
 
 
 @kernel
