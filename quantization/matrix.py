@@ -35,7 +35,7 @@ def float_matrix(x: Any, width: int | None = None) -> np.ndarray:
 def aligned_empty(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     """Starts on a cache line. NumPy promises only 16 bytes, which splits every other vector store over two lines."""
     memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # NumPy's own ways to an address take microseconds.
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # NumPy's own ways take microseconds.
     return np.ndarray(shape, dtype, memory, -start % 64)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from ...quantization.jit import I64, address_of, frozen, intrinsic, kernel, load
+from ...quantization.jit import I64, address_of, frozen, intrinsic, kernel, word_at
 
 
 def _tables() -> np.ndarray:
@@ -24,16 +24,6 @@ _TABLES = _tables()
 
 def _has_instruction(context: Any) -> bool:
     return "+sse4.2" in context.codegen().magic_tuple()[2].split(",")
-
-
-@intrinsic
-def word_at(_: Any, address: Any) -> Any:
-    """The eight bytes at an address, as a little-endian int64."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return load(builder, args[0], I64)
-
-    return types.int64(types.int64), generate
 
 
 @intrinsic

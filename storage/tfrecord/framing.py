@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from ...quantization.errors import DataError
-from ...quantization.jit import address_of, copy_bytes, frozen, i64, kernel
+from ...quantization.jit import address_of, copy_bytes, frozen, i64, kernel, word_at
 from ..rows import MAX_RECORD_BYTES, pooled
-from .crc import masked_crc, word_at
+from .crc import masked_crc
 
 HEADER, OVERHEAD = 12, 16
 _BAD_HEADER, _TOO_LONG = -1, -2
