@@ -74,9 +74,9 @@ class Distribution:
         """The values below which these shares of the rows lie."""
         if not len(self):
             raise IndexError("an empty distribution has no quantiles")
-        values = np.asarray(shares, np.float64).reshape(-1) * self.total
+        values = np.asarray(np.reshape(shares, -1) * self.total, np.float64)
         _replace_ranks(*self._columns(), values)
-        return values.reshape(np.shape(shares))
+        return values.reshape(np.shape(shares))[()]
 
     def count_below(self, edges: np.ndarray) -> np.ndarray:
         """How many values lie below each edge."""
@@ -141,7 +141,7 @@ def _replace_ranks(low: np.ndarray, high: np.ndarray, count: np.ndarray, ranks: 
     """Overwrite each rank with the value there. Ascending ranks take one pass over the intervals."""
     at, end, last = 0, count[0], -np.inf
     for k in range(len(ranks)):
-        if ranks[k] < last:
+        if not ranks[k] >= last:
             at, end = 0, count[0]
         last = ranks[k]
         while end < last and at + 1 < len(count):

@@ -138,7 +138,10 @@ def _list_pages(
             return count, at, stop - at, MAX_VALUES if dictionary else own[1]
         body, compressed = start + own[6] + own[5] if version_2 else start, has_codec and not (version_2 and not own[7])
         size -= body - start
-        if (version_2 and min(own[5], own[6]) < 0) or body > stop or size < 0:
+        if (version_2 and (min(own[5], own[6]) < 0 or not 0 <= own[3] <= MAX_VALUES)) or body > stop or size < 0:
+            break
+        # An empty page holds at most the lengths of its levels and the width of its indices.
+        if not own[1] and header[2] > 1 + 4 * version_1 * ((repeated > 0) + (defined > 0)):
             break
         if version_1 and ((repeated and own[4] != RLE) or (defined and own[3] != RLE)):
             break

@@ -9,6 +9,7 @@ from hypothesis.extra.numpy import arrays
 
 from featpack.quantization import features, tally
 from featpack.quantization.classes import ClassCollector, Labels
+from featpack.quantization.distribution import Distribution
 from featpack.quantization.layout import Column, Layout
 from featpack.quantization.memory import transpose
 from featpack.quantization.plain import from_bytes, to_bytes
@@ -161,3 +162,10 @@ def test_a_sketch_pickles_narrow_and_loses_nothing(copies):
     shipped = pickle.dumps(pickle.loads(pickle.dumps(sketch)))
     assert_same_sketch(pickle.loads(shipped), sketch)
     assert len(shipped) < sketch.bins.nbytes * (0.45 if copies == 1 else 0.7)
+
+
+def test_quantiles_take_shares_in_any_order_and_shape():
+    points = np.arange(10.0) ** 2
+    values = Distribution(points, points, np.ones(10))
+    np.testing.assert_array_equal(values.quantiles([[0.9, np.nan], [0.1, 1]]), [[64, np.nan], [0, 81]])
+    assert isinstance(values.quantiles(0.5), float)

@@ -164,3 +164,12 @@ def test_a_page_that_expands_to_less_than_it_states_is_refused(tmp_path, codec):
         list(batches(data, pa.float32(), 64))
     with pytest.raises(DataError, match=r"a\.parquet"):
         read(tmp_path / "a.parquet", 64)
+
+
+def test_a_full_page_that_claims_no_values_shifts_no_row():
+    table = pa.table({"a": np.arange(300, dtype=np.float32)})
+    data = written(table, use_dictionary=False, compression="none", data_page_size=1, write_batch_size=100)
+    assert next(batches(data, pa.float32(), 50))["a"].to_pylist() == list(range(50))
+    damaged = data.replace(b"\x2c\x15\xc8\x01", b"\x2c\x15\x80\x00", 1)  # Thrift's 100 values become 0.
+    with pytest.raises(UnusualError):
+        next(batches(damaged, pa.float32(), 50))
