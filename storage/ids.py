@@ -96,7 +96,7 @@ class IdIndex:
     @staticmethod
     def build(path: Path, batches: Iterable[pa.Array], rows: int, kind: pa.DataType) -> None:
         """Write the index of a column's `rows` ids. Null ids are left out."""
-        strings, capacity = _is_string(kind), 1 << (rows + rows // 2 + 1).bit_length()
+        strings, capacity = _is_string(kind), _capacity(rows)
         header = np.array([rows, capacity, 0 if strings else -1, 0, 0, 0, 0, 0])
         with path.open("wb") as file:
             file.write(header.tobytes())
@@ -116,6 +116,15 @@ class IdIndex:
                 own_offsets[row : row + len(keys) + 1] = offsets - offsets[0] + own_offsets[row]
             _insert(header, slots, frozen(own_offsets), frozen(own_data), keys, valid, row)
             row += len(keys)
+
+
+def integer_index_bytes(rows: int) -> int:
+    """The size of the file for this many integer ids."""
+    return _size(rows, _capacity(rows), -1)
+
+
+def _capacity(rows: int) -> int:
+    return 1 << (rows + rows // 2 + 1).bit_length()
 
 
 def _size(rows: int, capacity: int, string_bytes: int) -> int:
