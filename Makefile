@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := .tools/bin/uv
 READY := .venv/.ready
-EXTRAS := torch pyg onnx gcp aws airflow kfp
+BENCH_READY := .venv/.bench-ready
+EXTRAS := torch pyg onnx probe gcp aws airflow kfp
 FOLDERS := pipeline transforms reader storage quantization
 export UV_SYSTEM_CERTS := 1
 
@@ -21,6 +22,11 @@ $(BIN)/python: | $(UV)
 $(READY): pyproject.toml setup.py constraints.txt | $(BIN)/python
 	$(UV) pip install --quiet --python .venv --compile-bytecode --constraint constraints.txt \
 		--editable . --requirements pyproject.toml $(addprefix --extra ,$(EXTRAS)) --group dev
+	touch $@
+
+# The peers and data sets that only the benchmarks need.
+$(BENCH_READY): $(READY)
+	$(UV) pip install --quiet --python .venv --constraint constraints.txt --group bench
 	touch $@
 
 demo: $(READY)
@@ -56,6 +62,6 @@ format: $(READY)
 # Pins what is missing from constraints.txt and keeps the other pins.
 constraints: | $(UV)
 	echo 'torch==2.13.0' | $(UV) pip compile --quiet --no-header --no-annotate --python .venv pyproject.toml \
-		$(addprefix --extra ,$(EXTRAS)) --group dev --group docs --constraint - --output-file constraints.txt
+		$(addprefix --extra ,$(EXTRAS)) --group dev --group docs --group bench --constraint - --output-file constraints.txt
 
 include $(wildcard mk/*.mk)
