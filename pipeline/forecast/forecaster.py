@@ -19,7 +19,7 @@ from ...storage import Fit
 from ...storage.table.sparse import SparseFit, SparseStats
 
 Setting = dict[str, Any]
-"""A scheme and at most one of `SIZES`, as a config has them."""
+"""A scheme, a goal or both, and at most one of `SIZES`, as a config has them."""
 
 SIZES = ("bits", "bytes_per_row", "target_error")
 WIDTHS = {"clip": (1, 2, 4, 8), "means": (1, 2, 3, 4, 6, 8), "pca": (1, 2, 4, 8), "trellis": (1, 2, 4)}
@@ -70,8 +70,9 @@ class Comparison:
 
 
 def setting_of(options: FitOptions) -> Setting:
-    """The scheme and size that the options state, without defaults."""
-    return options.model_dump(include={"scheme", *SIZES}, exclude_unset=True, exclude_none=True)
+    """The scheme, goal and size that the options state, without defaults."""
+    keys = {"scheme", *SIZES} if options.goal == "error" else {"scheme", "goal", *SIZES}
+    return options.model_dump(include=keys, exclude_unset=True, exclude_none=True)
 
 
 def flags_of(setting: Setting) -> str:
@@ -81,8 +82,8 @@ def flags_of(setting: Setting) -> str:
 
 def options_for(options: FitOptions, setting: Setting) -> FitOptions:
     """A table's fit options under another setting, less those that its scheme would refuse."""
-    scheme = get_scheme(setting["scheme"])
-    accepted = {"raw", "fill", *["nullable"] * scheme.has_mask, *scheme.accepts} - set(SIZES)
+    scheme = get_scheme(FitOptions(**setting).scheme)
+    accepted = {"raw", "fill", *["nullable"] * scheme.has_mask, *scheme.accepts} - {"goal", *SIZES}
     if setting_of(options).get("scheme") != scheme.name:
         accepted.discard("params")
     return FitOptions(**setting, **{key: getattr(options, key) for key in options.model_fields_set & accepted})
