@@ -47,6 +47,7 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
             lines["runs"] = listing(f"{run['name']} ({run['rows']:,} rows)" for run in table["runs"])
         if _is_one_of_several_runs(table) or table.get("run", {}).get("replaced_rows") is not None:
             lines["appended"] = _describe_appended_run(table["run"])
+        lines |= column_lines(table)
         lines["passed through"] = listing(table["passed_through"], 20) or "nothing"
         if table["class_means"]:
             lines["class means"] = f"{len(table['class_means']):,} classes of {table['label']}"
@@ -57,6 +58,15 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
             out.print(_features_grid(table, every_feature), soft_wrap=False)
         for warning in table["warnings"]:
             out.print(f"Warning: {warning}", style="yellow")
+
+
+def column_lines(table: dict[str, Any]) -> dict[str, str]:
+    """The lines that name a table's feature columns and the numeric ones left out, by their headings."""
+    lines = {"columns taken": listing(table["feature_columns"], 20)} if table["feature_columns"] else {}
+    if table["left_out_columns"]:
+        remedy = "To take them, list all the features you want in --features."
+        lines["left out"] = f"{listing(table['left_out_columns'], 20)}. {remedy}"
+    return lines
 
 
 def _is_one_of_several_runs(table: dict[str, Any]) -> bool:

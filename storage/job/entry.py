@@ -155,6 +155,7 @@ class EntryWriter:
             id=spec.id,
             label=spec.label,
             edges=spec.edges,
+            left_out=spec.left_out,
             arrow_schema=encode_schema(columns.schema),
             fit=self._fitted.fit,
             schema_pbtxt=self._write(JobFile.TFMD_SCHEMA, schema_pbtxt(spec, statistics)),

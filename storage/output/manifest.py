@@ -66,6 +66,8 @@ class TableEntry(Record):
     id: str | None = None
     label: str | None = None
     edges: Edges | None = None
+    left_out: list[str] | None = None
+    """The input's numeric columns that are not features. Earlier releases did not record them."""
     arrow_schema: str
     """The shards' Arrow schema, as a base64 IPC message."""
     fit: RelativePath

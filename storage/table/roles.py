@@ -1,7 +1,7 @@
 """Deciding what each input column is: a feature, an id, a label, passed through or dropped."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import cached_property
 from typing import Annotated
 
@@ -13,7 +13,7 @@ from ...quantization.base.layout import Column, Layout, match_names
 from ...quantization.base.options import FitOptions, Names, Options, Stored
 from ...quantization.errors import ConfigError, DataError, did_you_mean, listing
 from ...quantization.fitting import check_options
-from ..base.columns import is_fractional, is_numeric, is_vector, plain_array, plain_type
+from ..base.columns import is_fractional, is_numeric, is_vector, item_type, plain_array, plain_type
 from ..base.records import Record, decode_schema, encode_schema
 from ..sources.options import InputOptions, Patterns, Roles
 from ..sources.reshape import bfloat16_patterns
@@ -84,6 +84,8 @@ class TableSpec(Record):
     """The id or label that was named but is not there, which a given fit can do without."""
     edges: Edges | None = None
     passed: list[str]
+    left_out: list[str] = Field(default_factory=list)
+    """The numeric columns that could be features but are not. Those with a role, or named in --drop, do not count."""
     sparse: list[str]
     sparse_size: dict[str, int]
     source_schema: str
@@ -179,6 +181,7 @@ def resolve(
         absent=absent,
         edges=edges,
         passed=passed,
+        left_out=numeric_columns(schema, {*coded, *dropped, *keys.values()}),
         sparse=sparse,
         sparse_size=roles.sparse_size,
         source_schema=encode_schema(pa.schema([schema.field(name) for name in sorted(coded.union(passed))])),
@@ -189,6 +192,12 @@ def resolve(
     if columns and not fit:
         check_options(spec.layout, spec.fit_options)
     return spec
+
+
+def numeric_columns(schema: pa.Schema, taken: Container[str | None]) -> list[str]:
+    """The names of the columns that hold numbers, booleans or vectors of them, other than those `taken`."""
+    numeric = (field for field in schema if is_numeric(field.type) and not pa.types.is_null(item_type(field.type)))
+    return [field.name for field in numeric if field.name not in taken]
 
 
 def _choose_features(

@@ -4,8 +4,12 @@ import json
 import math
 from typing import Any
 
+import pyarrow as pa
+
 from ..access.shapes import passed_through
 from ..output.folder import Output, OutputTable
+from ..table.fit import Fit
+from ..table.roles import numeric_columns
 
 
 def describe(output: Output, table: str | None = None, *, run: str | None = None) -> dict[str, Any]:
@@ -24,6 +28,17 @@ def describe(output: Output, table: str | None = None, *, run: str | None = None
     }
 
 
+def describe_columns(table: OutputTable, fit: Fit) -> dict[str, list[str]]:
+    """The input columns that are features, dense or sparse, and the numeric ones that were left out."""
+    entry, features = table.entry, [*fit.layout.spans, *(feature.name for feature in fit.sparse)]
+    left_out = entry.left_out
+    if left_out is None:  # An earlier release's output shows only those that passed through.
+        endpoints = (entry.edges.src, entry.edges.dst) if entry.edges else ()
+        passed = pa.schema(map(entry.shard_schema.field, passed_through(table, fit)))
+        left_out = numeric_columns(passed, {entry.id, entry.label, *endpoints, *features})
+    return {"feature_columns": features, "left_out_columns": left_out}
+
+
 def _describe_table(table: OutputTable, run_name: str | None) -> dict[str, Any]:
     entry, fit, quality, classes = table.entry, table.fit(), table.read_quality(), table.class_means()
     rows, nmse, named_run = entry.rows if entry.runs else quality.rows, quality.nmse, {}
@@ -39,6 +54,7 @@ def _describe_table(table: OutputTable, run_name: str | None) -> dict[str, Any]:
         "scheme": fit.codec.scheme,
         "fit_id": entry.fit_id,
         "feature_names": fit.feature_names,
+        **describe_columns(table, fit),
         "bytes_per_row": entry.bytes_per_row,
         "float32_bytes": 4 * rows * fit.codec.width,
         "packed_bytes": rows * entry.bytes_per_row,
