@@ -21,6 +21,7 @@ _RELIABLE_ROWS_PER_DIMENSION = 64
 # An axis gets a fitted codebook if its skewness, or half its excess kurtosis, exceeds this on enough rows.
 _NON_NORMAL_THRESHOLD, _MIN_SHAPE_ROWS = 0.4, 256
 _SPIKE_SHARE = 0.05
+_CHUNK_VALUES = 2**23
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -62,8 +63,13 @@ class Axes:
     @classmethod
     def of_residuals(cls, centroids: np.ndarray, residuals: WeightedRows) -> "Axes":
         """Compute the axes from the sample's residuals alone."""
-        scaled = residuals.rows * np.sqrt(residuals.weights)[:, None]
-        return cls.of_moments(scaled.T @ scaled / residuals.weights.sum(), len(scaled), centroids, residuals)
+        rows, width = residuals.rows.shape
+        scatter, step = np.zeros((width, width)), _CHUNK_VALUES // width
+        for start in range(0, rows, step):
+            chunk = residuals.take(slice(start, start + step))
+            scaled = chunk.rows * np.sqrt(chunk.weights)[:, None]
+            scatter += scaled.T @ scaled
+        return cls.of_moments(scatter / residuals.weights.sum(), rows, centroids, residuals)
 
     def held_out_variance(self, held_out: WeightedRows) -> np.ndarray:
         """Estimate each axis's variance on new rows. Isotonic regression averages out the estimates' noise."""

@@ -16,6 +16,8 @@ _NEIGHBOURS = 8
 # the number of pseudo-rows placed there.
 _SMOOTHINGS = (0.0, 0.3, 1.0, 3.0)
 _NEIGHBOUR_SHARE = 0.8
+# Clusters with fewer rows than this on average are refined. On word vectors, four more rounds gained only 0.4%.
+_SMALL_CLUSTER_ROWS, _REFINEMENTS = 128, 3
 
 
 @dataclass(eq=False)
@@ -52,15 +54,36 @@ class Clusters:
         sums = self._sums + smoothing * self._shrinkage_targets if smoothing else self._sums
         return (sums / (self._sizes + smoothing)[:, None]).astype(np.float32)
 
+    def refined(self, held_out: WeightedRows) -> "Clusters":
+        """Move each row to the centroid that would be nearest without it, as in Hartigan's method.
+
+        In many dimensions a row pulls a small cluster's centroid so close that Lloyd's algorithm never moves it.
+        """
+        if not 1 < len(self.rows) / len(self._sizes) < _SMALL_CLUSTER_ROWS:
+            return self
+        clusters, smoothing = self, self.best_smoothing(held_out)
+        for _ in range(_REFINEMENTS):
+            nearest = np.concatenate([nearest for _, nearest, _ in clusters._leave_one_out(smoothing)])
+            clusters = Clusters(self.rows, self.weights, np.unique(nearest, return_inverse=True)[1])
+        return clusters
+
     def residuals(self, smoothing: float) -> WeightedRows:
         """Leave-one-out residuals: each row minus the nearest centroid, with the row removed from its cluster."""
+        residuals = np.empty_like(self.rows)
+        for chunk, _, chunk_residuals in self._leave_one_out(smoothing):
+            residuals[chunk] = chunk_residuals
+        return WeightedRows(residuals, self.weights)
+
+    def _leave_one_out(self, smoothing: float) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Yield chunks of rows, with each row's nearest centroid once it has left its cluster, and its residual."""
         centroids, sizes = self.centroids(smoothing), self._sizes[self.members]
-        to_other = self.rows - centroids[_nearest(self.rows, centroids, self.members)]
         has_others = np.bincount(self.members)[self.members] > 1
-        leave_one_out = (sizes + smoothing) / np.where(has_others, sizes + smoothing - self.weights, 1)
-        to_same = (self.rows - centroids[self.members]) * leave_one_out.astype(np.float32)[:, None]
-        stays = has_others & (np.square(to_same).sum(axis=1) <= np.square(to_other).sum(axis=1))
-        return WeightedRows(np.where(stays[:, None], to_same, to_other), self.weights)
+        stretch = ((sizes + smoothing) / np.where(has_others, sizes + smoothing - self.weights, 1)).astype(np.float32)
+        for chunk, scores in _scores(self.rows, centroids, self.members):
+            rows, same, other = self.rows[chunk], self.members[chunk], scores.argmax(axis=1)
+            to_same, to_other = (rows - centroids[same]) * stretch[chunk, None], rows - centroids[other]
+            stays = has_others[chunk] & (np.square(to_same).sum(axis=1) <= np.square(to_other).sum(axis=1))
+            yield chunk, np.where(stays, same, other), np.where(stays[:, None], to_same, to_other)
 
     @cached_property
     def _sizes(self) -> np.ndarray:

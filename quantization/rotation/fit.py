@@ -1,6 +1,7 @@
 """Fitting the rotated form to one group of features.
 
-Each design is first fitted on part of the row sample and measured on the rest. The winner is fitted again on all rows.
+Each design is first fitted on part of the row sample and measured on the rest. The winner is fitted again on all rows,
+unless the sample has extra rows, beside which the held-out ones would add little.
 """
 
 from dataclasses import dataclass, replace
@@ -65,7 +66,8 @@ class RotationFitter:
         self._train_rows, self._sample = len(train.rows), sample
         # The covariance has seen more rows, but it knows neither --fill nor which values are outliers.
         filled = request.fill is not None and statistics.features.missing[columns].any()
-        more_rows = covariance.rows * sample.distinct_share > len(sample.rows) and not sample.complete
+        beyond_core = sample.has_extra_rows or not sample.complete
+        more_rows = beyond_core and covariance.rows * sample.distinct_share > sample.core_rows
         usable = more_rows and not filled and not costs.has_outliers[columns].any()
         self._covariance = covariance if usable else None
         self._trial_axes_cache: dict[int, tuple[Axes, float]] = {}
@@ -97,10 +99,12 @@ class RotationFitter:
         return best
 
     def segment(self, trial: Trial, size: int) -> Rotated:
-        """The trial's design, fitted on all rows."""
+        """The final fit of the trial's design."""
         trial_axes, smoothing = self._trial_axes(trial.design.centroids)
         if self._rows.has_frequent_row():
             # A frequent row's error is one draw that does not average out, and a new fit would draw it again.
+            axes = trial_axes
+        elif self._sample.has_extra_rows and (trial.design.centroids > 1 or self._covariance is None):
             axes = trial_axes
         elif trial.design.centroids == 1:
             axes = self._pca_axes(self._rows, self._covariance)
@@ -144,16 +148,26 @@ class RotationFitter:
             if count == 1:
                 unseen, counts = self._sample.held_out_only()
                 covariance = self._covariance and self._covariance.without(unseen[:, self.group.features], counts)
-                axes, smoothing = self._pca_axes(train, covariance), 0.0
+                axes, smoothing = self._pca_axes(train if covariance else self._with_extra(train), covariance), 0.0
             else:
-                clusters = Clusters.fit(train, count)
+                clusters = Clusters.fit(self._with_extra(train), count)
+                if self._sample.has_extra_rows:
+                    clusters = clusters.refined(held_out)
                 smoothing = clusters.best_smoothing(held_out)
                 axes = Axes.of_residuals(clusters.centroids(smoothing), clusters.residuals(smoothing))
                 held_out = WeightedRows(subtract_nearest(held_out.rows, axes.centroids), held_out.weights)
+            if self._sample.has_extra_rows:  # The core's residuals are enough for the gains and the tables.
+                axes = replace(axes, residuals=axes.residuals.take(np.arange(self._train_rows)))
             if axes.undersampled:
                 axes = replace(axes, variance=axes.held_out_variance(held_out))
             self._trial_axes_cache[count] = axes, smoothing
         return self._trial_axes_cache[count]
+
+    def _with_extra(self, train: WeightedRows) -> WeightedRows:
+        """Standardized training rows, followed by the sample's extra rows. Not cached, to save memory."""
+        parts = map(self._imputed, self._sample.extra())
+        extra = [WeightedRows(standardize(rows, *self._ranges), weights) for rows, weights in parts]
+        return train.join(*extra) if extra else train
 
     def _pca_axes(self, rows: WeightedRows, covariance: Covariance | None) -> Axes:
         origin = np.zeros((1, len(self.columns)), np.float32)

@@ -1,5 +1,6 @@
 """Finding the rows that make up a large share of a table, in bounded memory and whatever the sharding."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,11 +35,11 @@ class FrequentRows(Plain):
         self.sketch = checked_array("sketch", self.sketch, np.int64, _DEPTH, _BUCKETS, copy=False)
 
     @classmethod
-    def of(cls, hashes: np.ndarray, counts: np.ndarray, x: np.ndarray, positions: np.ndarray) -> "FrequentRows":
-        """The summary of the distinct rows `x[positions]`, which have these ascending hashes and these counts."""
+    def of(cls, hashes: np.ndarray, counts: np.ndarray, rows_at: Callable[[np.ndarray], np.ndarray]) -> "FrequentRows":
+        """The summary of distinct rows with these ascending hashes and counts. `rows_at` fetches some by position."""
         sketch = np.array([np.bincount(buckets, counts, _BUCKETS) for buckets in _buckets(hashes)], np.int64)
         kept, votes = _prune_candidates(counts)
-        return cls(hashes[kept], votes, x[positions[kept]], sketch)
+        return cls(hashes[kept], votes, rows_at(kept), sketch)
 
     def merge(self, other: "FrequentRows") -> "FrequentRows":
         """The summary of both sets of rows."""
