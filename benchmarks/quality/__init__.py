@@ -1,0 +1,1 @@
+"""Error, recall and speed beside other quantizers: `make bench-quality`."""
