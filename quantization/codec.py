@@ -12,7 +12,7 @@ import numpy as np
 
 from .base.serialization import Plain, checked_array, split_arrays
 from .errors import BadValueError, DataError
-from .forms import Affine, Mask, Raw, Segment
+from .forms import Affine, Mask, Segment
 from .kernels.arrays import float_matrix, output_array, select_columns
 from .kernels.jit import frozen
 from .kernels.memory import gather_bytes, has_nan, row_addresses, row_major, scatter_columns
@@ -100,6 +100,7 @@ class Codec(Plain):
 
         Returns:
             Per feature, float32 `[2**bits]` indexed by code, or None for a raw, rotated or block-coded feature.
+            The level of a code that marks a missing value is NaN.
         """
         by_feature: dict[int, np.ndarray] = {}
         for segment in self.segments:
@@ -149,7 +150,7 @@ class Codec(Plain):
         """Per feature, the placeholder encoded for a masked value, and whether a missing value is an error."""
         placeholders, required = np.full(self.width, np.nan, np.float32), np.ones(self.width, bool)
         for segment in self.segments:
-            required[segment.columns] = not isinstance(segment, Mask | Raw)
+            required[segment.columns] = ~segment.marks_missing
         if self.mask:
             placeholders[self.mask.columns] = self.mask.stand_in
         return placeholders, required

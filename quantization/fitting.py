@@ -12,6 +12,7 @@ from .codec import Codec
 from .errors import ConfigError, DataError
 from .forms import Mask, Raw, Segment
 from .kernels.arrays import FLOAT32_MAX, column_names, float_matrix, select_columns
+from .levels.model_goal import ranked_features
 from .scheme import Coding, FitRequest, get_scheme
 from .statistics.table import Statistics, StatisticsCollector
 
@@ -55,7 +56,8 @@ def fit_statistics(statistics: Statistics, layout: Layout, options: FitOptions) 
         fill = np.where(nullable, np.nan, stats.exact_mean if options.fill == "mean" else options.fill).astype("f4")
         stats = stats.filled(fill)
     raw_and_mask: list[Segment] = [Raw(np.flatnonzero(raw))] if raw.any() else []
-    masked = (nullable | (stats.missing > 0)) & ~raw
+    # Under --goal model, a scalar feature marks a missing value with one of its codes.
+    masked = (nullable | (stats.missing > 0)) & ~raw & ~ranked_features(layout, options, stats)
     if scheme.has_mask and masked.any():
         slots = _mask_slots(layout, statistics, masked, nullable)
         raw_and_mask.append(Mask(np.flatnonzero(masked), slots, stats.exact_mean[masked]))
@@ -112,10 +114,11 @@ def fit(
     Args:
         x: Numbers `[rows, features]`, as an array or a data frame. NaN is a missing value. The codec's `encode` finds
             a frame's columns by name.
-        scheme: One of `scheme_names()`. The default is `clip`, or `auto` with `bytes_per_row` or `target_error`.
+        scheme: One of `scheme_names()`. The default is `clip`, or `auto` with a budget, an error target or a goal.
         bits: Bits per feature. The default is 8, or the scheme's fixed width.
         names: A name per feature, which makes each a scalar column. If all are columns of the frame, they select
-            those. Without names, the matrix is one vector column called `x`.
+            those. Without names, the matrix is one vector column called `x`. With `goal="model"`, a frame's columns are
+            scalars even so.
         **options: The other fields of `FitOptions`. They may refer to a feature by name or by index.
 
     Returns:
@@ -129,6 +132,8 @@ def fit(
     if names and set(names) <= set(column_names(x)):
         x = select_columns(x, [names])
     name_lists = [labels for labels in (column_names(x), names) if labels and len(set(labels)) == len(labels)]
+    if names is None and name_lists and options.get("goal") == "model":
+        names = name_lists[0]
     x = float_matrix(x)
     if names is not None and not len(set(names)) == len(names) == x.shape[1]:
         raise ConfigError(f"names must hold {x.shape[1]} different names, one per feature")

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, StringConstraints, Tag, model_validator
 
 from ...quantization.base.options import FitOptions, Options
 from ...quantization.errors import ConfigError, did_you_mean
+from ...storage.output.gates import parse_limits
 from ...storage.output.manifest import DEFAULT_TABLE
 from ...storage.sources import InputOptions
 from ...storage.table.roles import ColumnRoles
@@ -28,6 +29,12 @@ def _as_list(value: Any) -> Any:
 PathText = Annotated[str, BeforeValidator(_as_text), StringConstraints(min_length=1)]
 Paths = Annotated[list[PathText], BeforeValidator(_as_list)]
 Share = Annotated[float, Field(ge=0, le=1)]
+_Limit = TypeVar("_Limit")
+Gate = Annotated[
+    Annotated[_Limit | None, Tag("for-all")] | Annotated[dict[str, _Limit | None], Tag("by-feature")],
+    Discriminator(lambda value: "by-feature" if isinstance(value, dict) else "for-all"),
+    BeforeValidator(parse_limits),
+]
 
 
 class TableConfig(InputOptions, FitOptions, ColumnRoles):
@@ -47,10 +54,10 @@ class TableConfig(InputOptions, FitOptions, ColumnRoles):
     """With skip, bad rows go to a rejects file."""
     max_bad_share: Share = 0.05
     """The largest share of rows that skip may reject."""
-    max_clipped: Share | None = None
-    """Publish nothing if any feature has a larger share of clipped values."""
-    max_error: float | None = Field(default=None, ge=0)
-    """Publish nothing if any feature has a larger squared error over variance."""
+    max_clipped: Gate[Share] = None
+    """Publish nothing if a feature has a larger share of clipped values. By feature: 0.01,price=0.1,time=off."""
+    max_error: Gate[Annotated[float, Field(ge=0)]] = None
+    """Publish nothing if a feature has a larger error on the scale of its fit. By feature: 0.05,price=0.2,time=off."""
 
     @model_validator(mode="after")
     def _name_side_columns(self) -> Self:

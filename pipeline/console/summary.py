@@ -27,15 +27,14 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
     for table in description["tables"].values() if "tables" in description else [description]:
         where = f"{description['output']}, table {table['table']}" if "tables" in description else description["output"]
         width = len(table["feature_names"])
-        out.print(f"{where}: {table['rows']:,} rows × {width:,} features, {table['scheme']}", style="bold")
+        out.print(f"{where}: {table['rows']:,} rows × {width:,} features, {_scheme_of(table)}", style="bold")
         lines = {}
         if width:
             packed_bytes = table["packed_bytes"]
             ratio = f", {table['float32_bytes'] / packed_bytes:.1f} times smaller" if packed_bytes else ""
             before, after = decimal(table["float32_bytes"]), decimal(packed_bytes)
             lines["features"] = f"{before} as float32 -> {after} ({table['bytes_per_row']:,} bytes a row{ratio})"
-            metric = "mean squared error over variance" + ("" if table["measured"] else ", estimated")
-            lines["error"] = f"{format_number(table['nmse'], '.3g')} ({metric})"
+            lines |= _error_lines(table)
         if table["sparse"]:
             scope = " in the appended run" if _is_one_of_several_runs(table) else ""
             lines["sparse"] = listing(map(_describe_sparse_feature, table["sparse"])) + scope
@@ -58,6 +57,29 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
             out.print(_features_grid(table, every_feature), soft_wrap=False)
         for warning in table["warnings"]:
             out.print(f"Warning: {warning}", style="yellow")
+        for advice in table.get("advice", ()):
+            out.print(f"Advice: {advice}")
+
+
+def _scheme_of(table: dict[str, Any]) -> str:
+    return table["scheme"] + (" for --goal model" if table["goal"] == "model" else "")
+
+
+def _error(figures: dict[str, Any], plain: str = "nmse") -> float | None:
+    """The error on the fitted scale, or else the first of the keys `plain` and `nmse` that is known."""
+    return next((figures[key] for key in ("scaled_nmse", plain, "nmse") if figures.get(key) is not None), None)
+
+
+def _error_lines(table: dict[str, Any]) -> dict[str, str]:
+    metric = "mean squared error over variance" + ("" if table["measured"] else ", estimated")
+    if table.get("scaled_nmse") is not None:
+        scales = " and ".join(sorted({feature["scale"] for feature in table["features"]} - {None}))
+        metric += f", on the fitted {scales} scale; {format_number(table['nmse'], '.3g')} in plain units"
+    lines = {"error": f"{format_number(_error(table), '.3g')} ({metric})"}
+    plain, held_out = table["nmse"], table.get("held_out_nmse")
+    if not table["baseline"] and plain is not None and held_out is not None and held_out > 1.1 * plain:
+        lines["on new rows"] = f"{held_out:.3g} in plain units (measured on rows held out of the fit)"
+    return lines
 
 
 def column_lines(table: dict[str, Any]) -> dict[str, str]:
@@ -75,28 +97,32 @@ def _is_one_of_several_runs(table: dict[str, Any]) -> bool:
 
 def _describe_appended_run(run: dict[str, Any]) -> str:
     replaced = "" if run["replaced_rows"] is None else f" in place of {run['replaced_rows']:,}"
-    return f"run {run['name']}: {run['rows']:,} rows{replaced}, error {format_number(run['nmse'], '.3g')}"
+    return f"run {run['name']}: {run['rows']:,} rows{replaced}, error {format_number(_error(run), '.3g')}"
 
 
 def _describe_sparse_feature(feature: dict[str, Any]) -> str:
-    error = feature.get("nmse", feature["estimated_nmse"])  # The first release only estimated it.
+    error = _error(feature) if "nmse" in feature else feature["estimated_nmse"]  # The first release only estimated it.
     return f"{feature['name']} ({feature['entries']:,} entries, error {format_number(error, '.3g')})"
+
+
+def _feature_cells(figures: dict[str, Any], plain_error: str) -> list[str]:
+    shares = (format_number(figures[key], ".2%") for key in ("clipped_share", "missing_share"))
+    return [format_number(_error(figures, plain_error), ".3g"), *shares]
 
 
 def _features_grid(table: dict[str, Any], every_feature: bool) -> Table:
     grid = Table(box=None, padding=(0, 0, 0, 2))
     scope = " of that run" if _is_one_of_several_runs(table) else ""
     grid.add_column("feature" if every_feature else f"worst features{scope}", overflow="fold")
-    columns = {"nmse": ("error", ".3g"), "clipped_share": ("clipped", ".2%"), "missing_share": ("missing", ".2%")}
-    for title, _ in columns.values():
+    for title in ("error", "clipped", "missing"):
         grid.add_column(f"{title} (at fit)" if table["baseline"] else title, justify="right")
     order = range(len(table["features"]))
-    worst = sorted(order, key=lambda index: -(table["features"][index]["nmse"] or 0))[:_WORST_FEATURES_SHOWN]
+    worst = sorted(order, key=lambda index: -(_error(table["features"][index]) or 0))[:_WORST_FEATURES_SHOWN]
     for index in order if every_feature else worst:
         feature = table["features"][index]
-        cells = [format_number(feature[key], spec) for key, (_, spec) in columns.items()]
+        cells = _feature_cells(feature, "nmse")
         if table["baseline"]:
-            before = [format_number(table["baseline"][index][key], spec) for key, (_, spec) in columns.items()]
+            before = _feature_cells(table["baseline"][index], "held_out_nmse")
             cells = [f"{now} ({then})" for now, then in zip(cells, before, strict=True)]
         grid.add_row(feature["name"], *cells)
     return grid

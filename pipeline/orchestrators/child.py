@@ -73,7 +73,11 @@ def _metrics(description: Mapping[str, Any]) -> dict[str, Any]:
         return metrics | {"tables": {name: _metrics(table) for name, table in description["tables"].items()}}
     if "run" in description:  # After an append, the error of the new rows, as for the features below.
         metrics["nmse"] = description["run"]["nmse"]
+    features = (*description["features"], *description["sparse"])
+    if any(feature.get("scale") for feature in features):  # What --max-error judges.
+        errors = [feature["scaled_nmse" if feature["scale"] else "nmse"] for feature in features]
+        metrics["max_scaled_nmse"] = None if None in errors else max(errors)
     for key in ("nmse", "clipped_share", "missing_share"):
-        values = [feature.get(key) for feature in (*description["features"], *description["sparse"])]
+        values = [feature.get(key) for feature in features]
         metrics[f"max_{key}"] = max(values) if values and None not in values else None  # None means unknown.
     return metrics

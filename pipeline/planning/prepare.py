@@ -21,6 +21,7 @@ from ...storage.job.folder import JOB_DIGITS, Fitted, JobFile, JobFolder
 from ...storage.job.plan import Plan, TablePlan, Unit, parse_plan
 from ...storage.job.publish import publish
 from ...storage.output.folder import OutputTable
+from ...storage.output.gates import limits_by_feature
 from ...storage.output.gigl import Sample, has_gigl_layout, loader_warnings
 from ...storage.output.manifest import MANIFEST, fit_arrays_path
 from ...storage.output.shards import shard_format
@@ -34,7 +35,7 @@ from .reuse import ReusedFit, conform, inherit, reused_fit
 
 _SAMPLED_ROWS = 2**20
 # Increment this when a plan's meaning changes, so that a job begun by older code starts afresh.
-_PLAN_REVISION = 3
+_PLAN_REVISION = 4
 
 
 @dataclass
@@ -254,6 +255,9 @@ def _plan_table(
             notes += _option_warnings(table, spec, sample)
             units = plan_units(index, source, survey.pieces, spec.layout.width, workers, config.num_shards)
         baselines = reused.quality.baselines() if reused else None
+    with _naming(table.name, job):
+        for option, limits in (("--max-clipped", config.max_clipped), ("--max-error", config.max_error)):
+            limits_by_feature(option, limits, spec.layout, spec.sparse)  # A misspelt name must not cost a job.
     plan = TablePlan(
         name=table.name,
         source_kind=source.kind,
@@ -336,7 +340,8 @@ def _install_fit(plan: Plan, index: int, table: _Table) -> bool:
     # The output's fit must serve this input too, so it gains this job's bfloat16 columns.
     fit = copy(table.reused.fit)
     fit.bfloat16 = spec.bfloat16
-    if table.existing and table.existing.fit().bfloat16 == fit.bfloat16:
+    stored = table.existing.fit() if table.existing else None
+    if table.existing and stored and (stored.bfloat16, len(stored.profiles)) == (fit.bfloat16, len(fit.profiles)):
         fitted = Fitted(fit=table.existing.entry.fit)
     else:
         fitted = Fitted(fit=folder.write_fit(index, fit))

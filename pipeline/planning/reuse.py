@@ -11,6 +11,7 @@ import pyarrow as pa
 from ...quantization.base.layout import match_names
 from ...quantization.base.options import FitOptions
 from ...quantization.errors import ConfigError, DataError, listing
+from ...quantization.quality.profile import Profile
 from ...quantization.statistics.table import Statistics
 from ...storage import Fit, Output
 from ...storage.base.columns import item_type
@@ -19,7 +20,7 @@ from ...storage.errors import ManifestError
 from ...storage.output.assessment import assess
 from ...storage.output.folder import OutputTable
 from ...storage.output.gigl import shard_columns
-from ...storage.output.manifest import DEFAULT_TABLE
+from ...storage.output.manifest import DEFAULT_TABLE, Run
 from ...storage.output.quality import Quality
 from ...storage.sources.options import SIDE_FILE_OPTIONS
 from ...storage.table.packing import fit_table
@@ -81,6 +82,7 @@ def reused_fit(name: str, config: TableConfig, existing: OutputTable | None) -> 
     fit = origin.fit_for_encoding()
     if existing and origin is not existing:
         fit = _same_fit(existing, fit)
+    fit.profiles = fit.profiles or _recovered_profiles(origin, fit)
     requested, fitted = config.subset(FitOptions), _with_default_bits(fit.fit_options)
     pairs = {key: (_shown(requested, key), _shown(fitted, key)) for key in requested.to_plain()}
     if config.sparse:
@@ -92,6 +94,19 @@ def reused_fit(name: str, config: TableConfig, existing: OutputTable | None) -> 
                 "Leave the option out, or fit again."
             )
     return ReusedFit(fit, origin.read_quality())
+
+
+def _recovered_profiles(origin: OutputTable, fit: Fit) -> list[Profile]:
+    """The profiles of a first-release fit, if the output still has the statistics of the rows that it was made from.
+
+    They have no scales, since that fit's baseline is in plain units.
+    """
+    runs: Sequence[Run | None] = origin.entry.runs or [None]
+    for run in runs:
+        if not any(baseline for _, baseline in origin.read_quality(run).with_baselines()):
+            statistics = origin.output.summaries((run or origin.entry).summaries)
+            return [profile.without_scales() for profile in fit.profiles_of(statistics)]
+    return []
 
 
 def _same_fit(existing: OutputTable, requested: Fit) -> Fit:

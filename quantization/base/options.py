@@ -143,9 +143,11 @@ class FitOptions(Options):
     """
 
     scheme: str = "clip"
-    """How features become codes: clip unless given, or auto under a byte budget or an error target."""
+    """How features become codes: clip unless given, or auto under a byte budget, an error target or a goal."""
+    goal: Literal["error", "model"] = "error"
+    """What to keep: error (least squared error), or model (each scalar feature's values and order, for a model)."""
     bits: int | None = Field(default=None, ge=1, le=8)
-    """Bits for each feature (8 unless given). For pca, trellis and auto, the average."""
+    """Bits for each feature (8 unless given). For pca, trellis, auto and --goal model, the average."""
     bytes_per_row: int | None = Field(default=None, ge=1)
     """The most bytes that a whole packed row may take. Bits go where they lower the error most."""
     target_error: float | None = Field(default=None, gt=0, lt=1)
@@ -175,7 +177,9 @@ class FitOptions(Options):
         if len(given) > 1:
             flags = " and ".join("--" + name.replace("_", "-") for name in given)
             raise ValueError(f"{flags} each set the size of a row. Give one; `columns` can pin some features' bits.")
-        if "scheme" not in self.model_fields_set and (self.bytes_per_row or self.target_error):
+        if self.goal == "model" and self.target_error:
+            raise ValueError("--goal model takes --bits or --bytes-per-row, not --target-error.")
+        if "scheme" not in self.model_fields_set and (self.bytes_per_row or self.target_error or self.goal == "model"):
             self.scheme = "auto"
             self.model_fields_set.discard("scheme")  # So that a copy without the budget is clip again.
         return self

@@ -44,6 +44,11 @@ class Segment(Plain, ABC):
     def size(self) -> int:
         """The number of bytes that the segment takes in each row."""
 
+    @property
+    def marks_missing(self) -> np.ndarray:
+        """bool `[len(columns)]`: whether each column can hold a missing value."""
+        return np.full(len(self.columns), self.holds_nan)
+
     def encode(self, x: np.ndarray, out: np.ndarray) -> None:
         """Pack rows into bytes. The arrays may have any strides.
 
@@ -56,12 +61,13 @@ class Segment(Plain, ABC):
             BadValueError: The form has no code for a value, such as NaN.
         """
         x = self._checked_input(x, out)
-        if self.holds_nan:
-            _write_contiguous(self._encode, x, out)
-        elif not _write_contiguous(self._encode_if_complete, x, out):
-            row, column = np.argwhere(np.isnan(x))[0].tolist()
-            problem = f"the value is missing, and the {self.form} form has no code for that. Fill it first."
-            raise BadValueError(row, column, problem)
+        if not self.holds_nan:
+            if _write_contiguous(self._encode_if_complete, x, out):
+                return
+            for row, column in np.argwhere(np.isnan(x) & ~self.marks_missing)[:1].tolist():
+                problem = f"the value is missing, and the {self.form} form has no code for that. Fill it first."
+                raise BadValueError(row, column, problem)
+        _write_contiguous(self._encode, x, out)
 
     def encode_if_complete(self, x: np.ndarray, out: np.ndarray) -> bool:
         """Like `encode`, but report a NaN by returning False.
@@ -112,7 +118,7 @@ class Segment(Plain, ABC):
         check_out(out, (rows, len(self.columns)), np.float32)
 
     def _encode(self, x: np.ndarray, out: np.ndarray) -> None:
-        """Override this with a kernel. `x` holds NaN only if the form `holds_nan`. May raise `BadValueError`."""
+        """Override this with a kernel. `x` holds NaN only in columns that mark it. May raise `BadValueError`."""
         out[:] = self.reference_encode(x)
 
     def _encode_if_complete(self, x: np.ndarray, out: np.ndarray) -> bool:

@@ -22,7 +22,8 @@ class Table(Segment):
     Args:
         columns: The indices of the features that the segment holds.
         bits: `[len(columns)]`, the width of each column's codes, 0 to 8.
-        values: What each code decodes to: `2**bits[j]` entries for column `j`, concatenated.
+        values: What each code decodes to: `2**bits[j]` entries for column `j`, concatenated. If a column's last
+            entry is NaN, that code marks a missing value.
         thresholds: The rounding rule.
         order: Whether the first code is in the "high" or the "low" bits of a byte. "low" needs one width of 1, 2, 4
             or 8 bits.
@@ -80,6 +81,14 @@ class Table(Segment):
         return self.layout.size
 
     @cached_property
+    def marks_missing(self) -> np.ndarray:
+        return np.isnan(self.values[self.starts + self._last_codes])
+
+    @cached_property
+    def _last_codes(self) -> np.ndarray:
+        return ((1 << self.bits) - 1).astype(np.uint8)
+
+    @cached_property
     def _byte_values(self) -> np.ndarray:
         """float32 `[size, 256, codes in a byte]`: what each value of each byte decodes to.
 
@@ -95,7 +104,12 @@ class Table(Segment):
 
     def _encode(self, x: np.ndarray, out: np.ndarray) -> None:
         codes = self.layout.blank_codes(len(x))
-        self.thresholds.apply(x, self.bits, codes)
+        if self.marks_missing.any():
+            missing = np.isnan(x)
+            self.thresholds.apply(np.where(missing, np.float32(0), x), self.bits, codes)
+            codes[:, : len(self.bits)] |= missing * self._last_codes
+        else:
+            self.thresholds.apply(x, self.bits, codes)
         self.layout.pack(codes, out)
 
     def _decode(self, addresses: np.ndarray, out: np.ndarray) -> None:
@@ -107,7 +121,8 @@ class Table(Segment):
             out[:] = self.values
 
     def reference_encode(self, x: np.ndarray) -> np.ndarray:
-        return self.layout.reference_pack(self.thresholds.reference(x, self.bits))
+        codes = self.thresholds.reference(x, self.bits)
+        return self.layout.reference_pack(np.where(np.isnan(x) & self.marks_missing, self._last_codes, codes))
 
     def reference_decode(self, packed: np.ndarray) -> np.ndarray:
         return self.values[self.starts + self.layout.reference_unpack(packed)]

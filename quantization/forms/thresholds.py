@@ -72,11 +72,7 @@ class Thresholds(Plain):
         Returns:
             A rule whose codes are the indices of the levels.
         """
-        edges = []
-        for column in levels:
-            middle = ((column[:-1].astype(np.float64) + column[1:]) / 2).astype(np.float32)
-            edges.append(np.where(middle > column[:-1], middle, column[1:]))
-        return cls.between(edges)
+        return cls.between([midpoints(column[:-1], column[1:]) for column in levels])
 
     @classmethod
     def of_rule(cls, rule: Callable[[np.ndarray], np.ndarray], width: int, codes: np.ndarray) -> "Thresholds":
@@ -171,6 +167,12 @@ class Thresholds(Plain):
         for j, (start, end) in enumerate(zip(ends - (1 << bits), ends, strict=True)):
             out[:, j] = self.codes[start + np.searchsorted(keys[start + 1 : end], float_keys(x[:, j]), "right")]
         return out
+
+
+def midpoints(below: np.ndarray, above: np.ndarray) -> np.ndarray:
+    """The float32 edge halfway between each pair of float32 values. Between adjacent floats it is the upper one."""
+    middle = ((below.astype(np.float64) + above) / 2).astype(np.float32)
+    return np.where(middle > below, middle, above)
 
 
 def _is_matrix(value: Any, dtype: type) -> bool:

@@ -1,7 +1,7 @@
 """One feature's codebook of class means: one-dimensional k-means on its sketch."""
 
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -32,6 +32,10 @@ class Codebook:
         edges = Thresholds.nearest([levels]).edges[1:]
         return cls(levels, edges, min(inliers.low[0], levels[0]), max(inliers.high[-1], levels[-1]))
 
+    def with_missing_code(self) -> "Codebook":
+        """Add a last code that decodes to NaN, and that no number reaches."""
+        return replace(self, levels=np.r_[self.levels, np.nan], edges=np.r_[self.edges, np.nan])
+
 
 def is_lossless(values: Distribution, bits: int) -> bool:
     """Whether there are enough codes to keep every distinct value exact."""
@@ -53,7 +57,7 @@ def class_means(values: Distribution, bits: int, keep_zero: bool = False) -> np.
     """The 2^bits ascending levels of least squared error. With `keep_zero`, one of them is zero."""
     size = 1 << bits
     if is_lossless(values, bits):
-        return _pad_levels(values.low, size)
+        return pad_levels(values.low, size)
     if not bits:
         return np.array([0.0 if keep_zero else values.mean])
     # With few rows to a level, the best levels for these rows leave holes where new rows will fall. A smooth
@@ -69,16 +73,22 @@ def class_means(values: Distribution, bits: int, keep_zero: bool = False) -> np.
         count[zero] += weight
         total[zero] -= weight * values.mean
     count, total = count[count > 1e-6], total[count > 1e-6]
-    starts = np.arange(min(size, len(count)))
-    if len(count) > size:
-        _partition(np.r_[0, np.cumsum(count)], np.r_[0, np.cumsum(total)], starts)
+    starts = best_partition(count, total, size)
     levels = values.mean + np.add.reduceat(total, starts) / np.add.reduceat(count, starts)
     if keep_zero:
         levels[np.abs(levels).argmin()] = 0
-    return _pad_levels(np.sort(levels.clip(smooth.low[0], smooth.high[-1])), size)
+    return pad_levels(np.sort(levels.clip(smooth.low[0], smooth.high[-1])), size)
 
 
-def _pad_levels(levels: np.ndarray, size: int) -> np.ndarray:
+def best_partition(count: np.ndarray, total: np.ndarray, classes: int) -> np.ndarray:
+    """The first cell of each of at most `classes` classes of least variance, from ordered cells' counts and sums."""
+    starts = np.arange(min(classes, len(count)))
+    if len(count) > classes:
+        _partition(np.r_[0, np.cumsum(count)], np.r_[0, np.cumsum(total)], starts)
+    return starts
+
+
+def pad_levels(levels: np.ndarray, size: int) -> np.ndarray:
     """Pad to `size` levels by subdividing the widest gaps, which helps values not seen in the fit."""
     if len(levels) in (1, size):
         return np.resize(levels, size)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..errors import ConfigError
 from ..forms import Table
 from ..forms.thresholds import Thresholds
 from ..scheme import FitRequest
@@ -11,8 +12,12 @@ from ..statistics.distribution import Distribution
 from .allocation import units
 from .codebooks import Codebook, is_lossless, rounding_error
 from .logscale import log_codebook, log_scale_would_help
+from .model_goal import exact_widths, ranked_features
+from .rankscale import RankScale, rank_codebook
 
 _NUM_WIDTHS = 9  # 0 to 8 bits.
+# The error of a width that leaves no code for the values. It is above any weight, so those bits are given out first.
+_NO_CODE_ERROR = 1e9
 
 
 class FeatureCosts:
@@ -31,6 +36,24 @@ class FeatureCosts:
         self.weights = np.array([settings.weight for settings in self.settings])
         self.widths = np.array([8 if settings.bits is None else settings.bits for settings in self.settings])
         self._errors, self._exact_up_to = np.zeros((len(summary), _NUM_WIDTHS)), np.full(len(summary), -1)
+        self.ranked = ranked_features(request.layout, request.options, self._stats)
+        """The features that are fitted on a `RankScale`. Their errors are measured on it too."""
+        self._scales = {j: RankScale.fit(self._stats.distribution(j)) for j in np.flatnonzero(self.ranked).tolist()}
+        nullable = request.layout.select("--nullable", request.options.nullable)
+        self._has_missing_code = self.ranked & (nullable | (self._stats.missing > 0))
+        self._names = request.layout.feature_names
+        if self._scales:
+            self._pin_exact_widths(request)
+
+    def _pin_exact_widths(self, request: FitRequest) -> None:
+        pinned = np.array([settings.pinned for settings in self.settings])[request.features]
+        bits, free = self.widths[request.features].sum(), request.features[~pinned]
+        if request.options.bytes_per_row:
+            bits = 8 * (request.options.bytes_per_row - request.reserved_bytes)
+        bits -= self.widths[request.features[pinned]].sum()
+        counts = {j: len(values) for j in free[self.ranked[free]] if (values := self._stats.distribution(j)).discrete}
+        for feature, width in exact_widths(counts, self._has_missing_code, len(free), int(bits)).items():
+            self.settings[feature] = replace(self.settings[feature], bits=width, pinned=True)
 
     @property
     def total_variance(self) -> float:
@@ -53,7 +76,9 @@ class FeatureCosts:
             values, errors = self._stats.distribution(feature), self._errors[feature]
             inliers = values.without_outliers()
             for bits in range(self._exact_up_to[feature] + 1, _NUM_WIDTHS):
-                if is_lossless(values, bits):
+                if self.ranked[feature] and bits <= widest:
+                    errors[bits] = self._rank_error(values, feature, bits)
+                elif is_lossless(values, bits) and not self.ranked[feature]:
                     errors[bits] = 0
                 elif bits <= widest:
                     codebook = self._fit_codebook(values, feature, bits)
@@ -64,7 +89,24 @@ class FeatureCosts:
             self._exact_up_to[feature] = widest
         return bool(stale.any())
 
+    def _rank_error(self, values: Distribution, feature: int, bits: int) -> float:
+        """The weighted error on the feature's scale, over all rows: a missing value has none."""
+        codes = (1 << bits) - int(self._has_missing_code[feature])
+        if not codes:
+            return _NO_CODE_ERROR
+        present = values.total / max(values.total + self._stats.missing[feature], 1)
+        return rank_codebook(values, self._scales[feature], codes)[1] * present * self.weights[feature]
+
     def _fit_codebook(self, values: Distribution, feature: int, bits: int) -> Codebook:
+        if self._has_missing_code[feature]:
+            if not bits:
+                raise ConfigError(
+                    f"the feature {self._names[feature]!r} needs a bit to mark its missing values, and none is left "
+                    "for it. Allow more bits or bytes, or use --fill."
+                )
+            return rank_codebook(values, self._scales[feature], (1 << bits) - 1)[0].with_missing_code()
+        if self.ranked[feature]:
+            return rank_codebook(values, self._scales[feature], 1 << bits)[0]
         if self.settings[feature].log_scale and bits and not is_lossless(values, bits):
             return log_codebook(values, bits)
         return Codebook.fit(values, bits)

@@ -1,6 +1,6 @@
 """Levels evenly spaced in a signed logarithm, for counts and other heavy tails."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,30 +18,45 @@ def magnitudes(values: Distribution) -> Distribution:
     return Distribution(absolute[order], absolute[order], values.count[order])
 
 
+@dataclass
+class LogScale:
+    """Maps x to `slope * sign(x) * log1p(|x| / unit)`."""
+
+    unit: float
+    slope: float = 1.0
+
+    @classmethod
+    def fit(cls, values: Distribution) -> "LogScale":
+        """The scale whose unit is a small non-zero magnitude of the feature."""
+        nonzero = magnitudes(values)
+        return cls(float(nonzero.quantiles([0.01])[0]) if len(nonzero) else 1.0)
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """The positions of values on the scale."""
+        return self.slope * np.sign(x) * np.log1p(np.abs(x) / self.unit)
+
+    def inverse(self, y: np.ndarray) -> np.ndarray:
+        """The float32 values at these positions."""
+        values = np.sign(y) * np.expm1(np.abs(y) / self.slope) * self.unit
+        return values.clip(-FLOAT32_MAX, FLOAT32_MAX).astype(np.float32)
+
+
 def log_codebook(values: Distribution, bits: int, settings: FeatureSettings | None = None) -> Codebook:
-    """Fit levels evenly spaced in `sign(x) * log1p(|x| / unit)`, where `unit` is a small non-zero magnitude."""
+    """Fit levels that are evenly spaced on the feature's `LogScale`."""
     settings = settings or FeatureSettings(bits, range="mse", percentiles=None, log_scale=True)
-    nonzero = magnitudes(values)
-    unit = float(nonzero.quantiles([0.01])[0]) if len(nonzero) else 1.0
-
-    def forward(x: np.ndarray) -> np.ndarray:
-        return np.sign(x) * np.log1p(np.abs(x) / unit)
-
-    def inverse(y: np.ndarray) -> np.ndarray:
-        return (np.sign(y) * np.expm1(np.abs(y)) * unit).clip(-FLOAT32_MAX, FLOAT32_MAX).astype(np.float32)
-
+    scale = LogScale.fit(values)
     if isinstance(settings.range, tuple):
-        settings = replace(settings, range=tuple(forward(np.array(settings.range))))
+        settings = replace(settings, range=tuple(scale(np.array(settings.range))))
     elif bits == 8:  # With this many levels, clipping the tail gains next to nothing and costs its largest values.
         settings = replace(settings, range="minmax")
-    max_code, has_zero = 2**bits - 1, nonzero.total < values.total
-    grid = choose_grid(values.mapped(forward), max_code, settings, keep_zero=has_zero)
+    max_code, has_zero = 2**bits - 1, bool((values.centers == 0).any())
+    grid = choose_grid(values.mapped(scale), max_code, settings, keep_zero=has_zero)
     levels = grid.levels(max_code)
     levels[np.abs(levels) < grid.step * 1e-6] = 0
-    low, high = inverse(np.array([grid.low, grid.high])).tolist()
+    low, high = scale.inverse(np.array([grid.low, grid.high])).tolist()
     slack = 2e-7  # The round trip through the logarithm may move a bound by one float32 step.
-    edges = inverse((levels[:-1] + levels[1:]) / 2)
-    return Codebook(inverse(levels), edges, low - abs(low) * slack, high + abs(high) * slack)
+    edges = scale.inverse((levels[:-1] + levels[1:]) / 2)
+    return Codebook(scale.inverse(levels), edges, low - abs(low) * slack, high + abs(high) * slack)
 
 
 def log_scale_would_help(values: Distribution, bits: int, lost_share: float) -> bool:

@@ -1,6 +1,7 @@
 """Predicting a scheme's error from statistics, without reading the rows."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,8 +14,10 @@ from ..forms import Affine, Mask, Raw, Table
 from ..forms.rotated import Rotated
 from ..levels.codebooks import rounding_error
 from ..rotation.groups import SAMPLE, require_part
+from ..statistics.features import FeatureStats
 from ..statistics.sample import RowSample, WeightedRows
 from ..statistics.table import Statistics
+from .scaled import Scale, fitted_scales, rounding_rules, scaled_errors
 
 
 @dataclass(eq=False)
@@ -26,11 +29,14 @@ class Prediction:
         errors: float64 `[width]`, on the rows that the statistics describe.
         held_out_errors: float64 `[width]`, on new rows from the same distribution. Higher than `errors` for a
             rotation, which was fitted on the sampled rows.
+        scaled_errors: float64 `[width]`, the error over the variance on the scale that a feature was fitted on:
+            a log scale, or that of `--goal model`. NaN for the other features.
     """
 
     codec: Codec
     errors: np.ndarray
     held_out_errors: np.ndarray
+    scaled_errors: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
 
 def predict(statistics: Statistics, layout: Layout, options: FitOptions) -> Prediction:
@@ -54,52 +60,51 @@ def predict(statistics: Statistics, layout: Layout, options: FitOptions) -> Pred
     codec = fit_statistics(statistics, layout, options)
     if not all(isinstance(segment, Affine | Table | Mask | Raw) for segment in codec.segments):
         require_part(statistics, SAMPLE, RowSample, options.scheme)
-    return predict_errors(codec, statistics, with_fill=True)
+    scales = fitted_scales(codec, layout, options, statistics.features)
+    return predict_errors(codec, statistics, scales, with_fill=True)
 
 
-def predict_errors(codec: Codec, statistics: Statistics, *, with_fill: bool = False) -> Prediction:
+def predict_errors(
+    codec: Codec, statistics: Statistics, scales: Mapping[int, Scale] | None = None, *, with_fill: bool = False
+) -> Prediction:
     """Predict the errors of a codec fitted on `statistics`. They are NaN where a row sample is needed but absent.
 
     With `with_fill`, the values that replace missing ones count too.
     """
     stats = statistics.features.filled(codec.fill) if with_fill and codec.fill is not None else statistics.features
     sample = statistics.parts.get(SAMPLE)
-    errors, held_out = np.zeros(codec.width), np.zeros(codec.width)
+    errors, held_out, rules = np.zeros(codec.width), np.zeros(codec.width), rounding_rules(codec)
     measured, lossy = None, [segment for segment in codec.segments if not isinstance(segment, Mask | Raw)]
     for segment in lossy:
         columns = segment.columns
         if isinstance(segment, Affine | Table):
-            for feature, (levels, edges) in zip(columns, _levels_and_edges(segment), strict=True):
-                errors[feature] = held_out[feature] = rounding_error(stats.distribution(feature), levels, edges)
+            for feature in columns.tolist():
+                errors[feature] = held_out[feature] = rounding_error(stats.distribution(feature), *rules[feature])
         elif not isinstance(sample, RowSample):
             errors[columns] = held_out[columns] = np.nan
         else:
             measured = _sample_errors(codec, sample.weighted()) if measured is None else measured
             errors[columns] = held_out[columns] = measured[columns]
             if isinstance(segment, Rotated):
-                held_out[columns] = segment.held_out_error * segment.scale.astype(np.float64) ** 2
-                for feature, low, high in zip(columns, segment.low, segment.high, strict=True):
-                    values = stats.distribution(feature)
-                    overshoot = values.centers - values.centers.clip(low, high)
-                    held_out[feature] += (values.count * overshoot**2).sum() / max(values.total, 1)
+                held_out[columns] = rotation_errors(segment, stats)
                 distinct_rows = statistics.rows * sample.distinct_share
                 seen = 1.0 if sample.complete else min(len(sample.rows) / distinct_rows, 1)
                 errors[columns] = seen * measured[columns] + (1 - seen) * held_out[columns]
     cast_errors = statistics.cast_loss.errors(statistics.features)
-    return Prediction(codec, errors + cast_errors, held_out + cast_errors)
+    scaled = scaled_errors(rules, scales or {}, statistics)
+    return Prediction(codec, errors + cast_errors, held_out + cast_errors, scaled)
 
 
-def _levels_and_edges(segment: Affine | Table) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each column, its levels in order of rising input value, and the edges between them."""
-    all_levels = segment.levels()
-    if segment.thresholds is None:
-        return [(levels, (levels[:-1].astype(np.float64) + levels[1:]) / 2) for levels in all_levels]
-    rules, ends = [], np.cumsum([len(levels) for levels in all_levels])[:-1]
-    all_edges, all_codes = np.split(segment.thresholds.edges, ends), np.split(segment.thresholds.codes, ends)
-    for levels, edges, codes in zip(all_levels, all_edges, all_codes, strict=True):
-        reached = edges < np.inf
-        rules.append((levels[codes[reached]], np.nan_to_num(edges[reached][1:])))
-    return rules
+def rotation_errors(segment: Rotated, stats: FeatureStats | None) -> np.ndarray:
+    """Each column's mean squared error on rows held out of the fit. With `stats`, their saturated values count too."""
+    errors = segment.held_out_error * segment.scale.astype(np.float64) ** 2
+    if stats is None:
+        return errors
+    for index, feature in enumerate(segment.columns.tolist()):
+        values = stats.distribution(feature)
+        overshoot = values.centers - values.centers.clip(segment.low[index], segment.high[index])
+        errors[index] += (values.count * overshoot**2).sum() / max(values.total, 1)
+    return errors
 
 
 def _sample_errors(codec: Codec, sample: WeightedRows) -> np.ndarray:

@@ -24,3 +24,10 @@ def table_error(
     unit = units(layout, variance, [feature.one_scale for feature in settings] or [None] * layout.width)
     unit /= [feature.weight for feature in settings] or 1
     return float((errors / unit)[varying].sum() / (variance / unit).sum())
+
+
+def scaled_table_error(
+    layout: Layout, variance: np.ndarray, errors: np.ndarray, scaled_errors: np.ndarray
+) -> float | None:
+    """`table_error`, with each feature that has a scaled error (not NaN) judged by that."""
+    return table_error(layout, variance, np.where(np.isnan(scaled_errors), errors, scaled_errors * variance))

@@ -11,7 +11,7 @@ from ..budget.budgeted_scheme import BudgetedScheme, rotation_fitters
 from ..budget.row_split import RowSplit, RowSplitter, split_for_options
 from ..levels.feature_costs import FeatureCosts
 from ..rotation.fit import RotationFitter
-from ..rotation.groups import rotation_collectors
+from ..rotation.groups import SAMPLE, rotation_collectors
 from ..scheme import Coding, FitRequest
 from ..statistics.summary import Collector
 
@@ -24,16 +24,19 @@ class Auto(BudgetedScheme):
     """Chooses between codebooks and a rotation for each group, and puts long-tailed counts on a log scale."""
 
     name = "auto"
-    accepts = BudgetedScheme.accepts | {"effort"}
+    accepts = BudgetedScheme.accepts | {"effort", "goal"}
 
     def collectors(self, layout: Layout, options: FitOptions) -> dict[str, Collector]:
-        return rotation_collectors(layout)
+        return {} if options.goal == "model" and not len(layout.vectors) else rotation_collectors(layout)
 
     def fit(self, request: FitRequest) -> Coding:
         costs = FeatureCosts(request)
-        counts = [j for j in request.features.tolist() if costs.is_long_tailed_count(j)]
+        unranked = request.features[~costs.ranked[request.features]]
+        counts = [j for j in unranked.tolist() if costs.is_long_tailed_count(j)]
         log_scaled = _log_scale_counts(request, costs, counts)
-        candidates = _candidate_rotations(request, costs, np.setdiff1d(request.features, counts))
+        # --goal model serves any statistics, as `means` does: without a row sample it rotates nothing.
+        rotates = request.options.goal != "model" or (len(unranked) and SAMPLE in request.statistics.parts)
+        candidates = _candidate_rotations(request, costs, np.setdiff1d(unranked, counts)) if rotates else []
         min_bytes = RowSplitter(request, costs).min_bytes
         split = split_for_options(request, costs, min_bytes, lambda size: _best_split(request, costs, candidates, size))
         coding = split.coding(request)

@@ -90,6 +90,11 @@ class Distribution:
         """The mean squared error of rounding to the nearest of these ascending levels."""
         return squared_error(self.table, np.asarray(levels, np.float64) - self.mean) / max(self.total, 1)
 
+    def variance_of(self, positions: np.ndarray) -> float:
+        """The variance of a function of the values, given at each interval's midpoint."""
+        shares = self.count / max(self.total, 1)
+        return float((shares * np.square(positions - (shares * positions).sum())).sum())
+
     def where(self, keep: np.ndarray) -> "Distribution":
         """The intervals selected by the bool mask `keep`."""
         return Distribution(self.low[keep], self.high[keep], self.count[keep])

@@ -19,6 +19,7 @@ from ..filesystems import files
 from ..output import gigl
 from ..output.assessment import assess
 from ..output.folder import OutputTable
+from ..output.gates import failed_gates
 from ..output.manifest import Run, TableEntry
 from ..output.quality import Quality
 from ..output.shards import shard_format
@@ -87,7 +88,7 @@ class EntryWriter:
 
     def _check_gates(self, quality: Quality) -> None:
         table = self._table
-        if failed := list(quality.failed_gates(table.max_clipped, table.max_error)):
+        if failed := list(failed_gates(quality, self._fit.layout, table.max_clipped, table.max_error)):
             where = f" in the table {table.name}" if len(self._plan.tables) > 1 else ""
             raise GateError("\n".join([f"a quality gate failed{where}, so nothing was published.", *failed]))
 

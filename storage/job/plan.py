@@ -10,6 +10,7 @@ from pydantic import Field
 from ...quantization.base.options import FitOptions, Stored
 from ..base.records import Record
 from ..filesystems import files
+from ..output.gates import Limits
 from ..output.quality import Baseline
 from ..output.run_input import RunInput
 from ..sources import Piece
@@ -21,8 +22,8 @@ class TablePlan(RunInput):
 
     format: str
     max_bad_share: float
-    max_clipped: float | None
-    max_error: float | None
+    max_clipped: Limits
+    max_error: Limits
     collect: Stored[FitOptions] | None = None
     """Fit options whose statistics pass 1 gathers, if not the table's."""
     baseline: Baseline | None = None

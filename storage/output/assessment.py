@@ -1,40 +1,25 @@
-"""What packing cost each feature, and what the user should be warned of: making the `Quality` record."""
+"""What packing cost a table, and what the user should be warned of: making the `Quality` record."""
 
-import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
 
-from ...quantization.codec import Codec
 from ...quantization.errors import listing
-from ...quantization.levels.logscale import log_scale_would_help
 from ...quantization.quality.damage import Damage
-from ...quantization.quality.prediction import predict_errors
-from ...quantization.quality.score import table_error
-from ...quantization.statistics.distribution import Distribution
+from ...quantization.quality.goal_advice import features_helped_by_goal
+from ...quantization.quality.profile import Profile
+from ...quantization.quality.score import scaled_table_error, table_error
 from ...quantization.statistics.table import Statistics
 from ..table.fit import Fit
 from ..table.roles import TableSpec
-from ..table.sparse import SparseStats
-from .quality import Baseline, FeatureQuality, Quality, QualityWarning, SparseQuality
+from ..table.sparse import sparse_stats
+from .codec_quality import CodecQuality
+from .feature_warnings import feature_warnings
+from .quality import Baseline, Quality, QualityWarning, SparseQuality
 
-# About what 8 bits lose on a uniform feature.
-_NOTABLE_CAST_NMSE = 1e-5
-
-_WARNINGS = {
-    "all_missing": "Every value is missing in {}. Leave such a column out with --drop.",
-    "infinite": "Infinite values saturate in {}.",
-    "outliers": "Outliers were left out of the range, and saturate, in {}. If they matter, use --log-scale or --raw.",
-    "heavy_tail": "Many non-zero values round to zero in {}. --log-scale, with clip or means, would keep them.",
-    "erased": "The error is as large as the variance in {}. Use another scheme, more bits, or --raw.",
-    "collapsed": "Most values share one code in {}, because a few far ones set the range. Clean those, or use "
-    "--log-scale, --scheme means or --raw.",
-    "cast": "Converting to float32 loses digits that matter in {}. --raw is float32 too. Subtract an offset from such "
-    "a column first, or pass it through instead of making it a feature.",
-    "coarse": "Many scattered extreme values blur the statistics of {}. Clean them, or use --raw.",
-}
+# The error under a reused fit has risen once it is this many times the expected one, and above it by this much.
+_ERROR_FACTOR, _ERROR_MARGIN = 2, 0.005
 
 
 def assess(
@@ -49,127 +34,71 @@ def assess(
 
     The baselines are those of a reused fit. `notes` are more warnings, each a kind and a message.
     """
-    damage = cast(Damage | None, statistics.parts.get("damage"))
-    logged = fit.layout.select("--log-scale", spec.fit_options.log_scale)
-    features, flagged = _assess_features(fit.feature_names, fit.codec, statistics, baseline, logged)
-    sparse = []
+    damage, layout = cast(Damage | None, statistics.parts.get("damage")), fit.layout
+    profiles: Sequence[Profile | None] = fit.profiles or [None] * (1 + len(fit.sparse))
+    logged = layout.select("--log-scale", spec.fit_options.log_scale)
+    dense = CodecQuality(fit.feature_names, fit.codec, statistics, baseline, profiles[0], logged)
+    assessed, sparse = dense.features(), []
+    features = [feature.quality for feature in assessed]
     for index, feature in enumerate(fit.sparse):
-        stats = cast(SparseStats, statistics.parts[f"sparse_{index}"])
-        values = stats.as_table(statistics.parts.get(f"damage_sparse_{index}"))
+        values = sparse_stats(statistics, index).as_table(statistics.parts.get(f"damage_sparse_{index}"))
         before = sparse_baseline[index : index + 1] if sparse_baseline else None
         is_logged = np.array([feature.name in fit.fit_options.log_scale])
-        (figures,), flags = _assess_features([feature.name], feature.codec, values, before, is_logged)
-        for kind in flags.keys() - {"all_missing"}:
-            flagged[kind] |= flags[kind]
+        (entries,) = CodecQuality(
+            [feature.name], feature.codec, values, before, profiles[1 + index], is_logged
+        ).features()
+        figures = entries.quality
+        assessed += [entries] * bool(figures.count)
         sparse.append(
             SparseQuality(
                 **figures.model_copy(update={"bits": feature.bits}).model_dump(),
                 size=feature.size,
                 entries=figures.count,
                 estimated_nmse=figures.nmse if figures.deviation or figures.nmse else None,
-                baseline=before[0] if before else None,
+                baseline=entries.baseline,
             )
         )
-    warnings = [
-        QualityWarning(kind=kind, features=list(named), message=_WARNINGS[kind].format(listing(named.values())))
-        for kind, named in flagged.items()
+    variances, errors = dense.variances, dense.errors
+    is_scaled = not np.isnan(dense.scaled_errors).all()
+    vectors = [column.name for column in layout.columns if column.vector]
+    cosines = zip(vectors, damage.cosine_error, damage.cosine_rows, strict=True) if damage else ()
+    general = [
+        ("error_rose", _error_note(dense, fit)),
+        ("label", _label_note(spec.label, statistics)),
+        ("target", _target_note(spec, variances, errors)),
     ]
-    errors, variances = np.array([feature.mse for feature in features], float), _variances(statistics, baseline)
-    general = [("label", _label_note(spec.label, statistics)), ("target", _target_note(spec, variances, errors))]
     for option, name in spec.absent.items():
         general.append(("input", f"The input has no column {name!r}, so these rows were packed without --{option}."))
+    warnings = feature_warnings(assessed)
     warnings += [QualityWarning(kind=kind, features=[], message=note) for kind, note in [*general, *notes] if note]
-    vectors = [column.name for column in fit.layout.columns if column.vector]
-    cosines = zip(vectors, damage.cosine_error, damage.cosine_rows, strict=True) if damage else ()
     return Quality(
         measured=damage is not None,
         rows=statistics.rows,
-        nmse=table_error(fit.layout, variances, errors),
+        nmse=table_error(layout, variances, errors),
+        scaled_nmse=scaled_table_error(layout, variances, errors, dense.scaled_errors) if is_scaled else None,
+        held_out_nmse=table_error(layout, variances, dense.held_out_errors),
         features=features,
         cosine_error={name: float(total / rows) for name, total, rows in cosines if rows},
         sparse=sparse,
-        baseline=baseline,
+        baseline=dense.baseline,
         warnings=warnings,
+        advice=[] if baseline else _goal_advice(spec, fit, statistics),
     )
 
 
-def _variances(statistics: Statistics, baseline: Baseline | None) -> np.ndarray:
-    """The larger of these rows' and the fit's, so that a few rows of nearly one value do not read as drift."""
-    if not baseline:
-        return statistics.source_variance
-    return np.maximum(statistics.source_variance, [(before.deviation or 0) ** 2 for before in baseline])
-
-
-def _assess_features(
-    names: Sequence[str], codec: Codec, statistics: Statistics, baseline: Baseline | None, logged: np.ndarray
-) -> tuple[list[FeatureQuality], dict[str, dict[str, str]]]:
-    """Each feature's figures, and for each kind of warning the features that it concerns, with their text."""
-    stats, damage = statistics.features, cast(Damage | None, statistics.parts.get("damage"))
-    features: list[FeatureQuality] = []
-    flagged: dict[str, dict[str, str]] = defaultdict(dict)
-    scales = np.where((variances := _variances(statistics, baseline)) > 0, variances, stats.mean**2)
-    errors = damage.squared_error / np.maximum(stats.count, 1) if damage else predict_errors(codec, statistics).errors
-    cast_loss = statistics.cast_loss
-    cast_errors = cast_loss.errors(stats)
-    for j, (name, levels) in enumerate(zip(names, codec.levels(), strict=True)):
-        values, count, (low, high) = stats.distribution(j), int(stats.count[j]), codec.limits[:, j].tolist()
-        infinite, non_zero = int(stats.infinite[j]), count + int(stats.infinite[j] - stats.zeros[j])
-        is_raw, scale = low == -np.inf, scales[j] or 1
-        if damage:
-            clipped, lost = int(damage.clipped[j]), int(damage.lost[j])
-        else:
-            clipped, lost = 0 if is_raw else _estimated_clipped(values, low, high) + infinite, None
-        outliers = 0 if is_raw else _outliers(values, low, high)
-        feature = FeatureQuality(
-            name=name,
-            bits=32 if is_raw else None if levels is None else len(levels).bit_length() - 1,
-            count=count,
-            missing=int(stats.missing[j]),
-            infinite=infinite,
-            zeros=int(stats.zeros[j]),
-            min=_number(stats.minimum[j]),
-            max=_number(stats.maximum[j]),
-            mean=_number(stats.mean[j]) if count else None,
-            deviation=_number(np.sqrt(statistics.source_variance[j])) if count else None,
-            low=_number(low),
-            high=_number(high),
-            mse=_number(errors[j]),
-            nmse=_number(errors[j] / scale),
-            cast_nmse=_number(cast_errors[j] / scale),
-            clipped=clipped,
-            clipped_share=clipped / max(count + infinite, 1),
-            missing_share=int(stats.missing[j]) / max(statistics.rows, 1),
-            lost_share=None if lost is None else lost / max(non_zero, 1),
-            outliers=outliers,
-        )
-        features.append(feature)
-        if not count + infinite:
-            flagged["all_missing"][name] = name
-        if infinite and not is_raw:
-            flagged["infinite"][name] = f"{name} ({infinite:,})"
-        # --raw is asked for to keep values exact, so there a changed whole number matters whatever the variance.
-        if cast_errors[j] > _NOTABLE_CAST_NMSE * scale or (is_raw and cast_loss.largest[j] >= 1):
-            flagged["cast"][name] = f"{name} (off by up to {cast_loss.largest[j]:.3g})"
-        if feature.bits and feature.deviation and errors[j] - cast_errors[j] > 0.9 * scale and not outliers:
-            flagged["erased"][name] = name
-        if outliers:
-            flagged["outliers"][name] = f"{name} ({outliers:,})"
-        if lost and not logged[j] and log_scale_would_help(values, feature.bits or 0, lost / non_zero):
-            flagged["heavy_tail"][name] = f"{name} ({lost / non_zero:.0%})"
-        elif levels is not None and len(levels) >= 16 and (_collapsed(values, levels) or (lost or 0) > non_zero / 2):
-            flagged["collapsed"][name] = name
-        if not is_raw and _too_coarse(values):
-            flagged["coarse"][name] = name
-    return features, flagged
-
-
-def _number(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None
-
-
-def _estimated_clipped(values: Distribution, low: float, high: float) -> int:
-    below, up_to = values.count_below(np.array([low, np.nextafter(high, np.inf)]))
-    return round(below + values.total - up_to)
+def _error_note(dense: CodecQuality, fit: Fit) -> str:
+    """A warning if rows under a reused fit lose clearly more than held-out rows of the fit would."""
+    if not dense.baseline:
+        return ""
+    at_fit = np.array([before.scaled_nmse for before in dense.baseline], float)
+    error = scaled_table_error(fit.layout, dense.variances, dense.errors, dense.scaled_errors)
+    expected = scaled_table_error(fit.layout, dense.variances, dense.held_out_errors, at_fit)
+    if error is None or expected is None or error <= max(_ERROR_FACTOR * expected, expected + _ERROR_MARGIN):
+        return ""
+    return (
+        f"The error on these rows is {error:.3g}, against {expected:.3g} on new rows like those of the fit. "
+        "If that lasts, fit again."
+    )
 
 
 def _target_note(spec: TableSpec, variances: np.ndarray, errors: np.ndarray) -> str:
@@ -183,30 +112,6 @@ def _target_note(spec: TableSpec, variances: np.ndarray, errors: np.ndarray) -> 
     )
 
 
-def _outliers(values: Distribution, low: float, high: float) -> int:
-    """Values beyond the fence that the codec clips."""
-    if not len(values) or (values.low[0] >= low and values.high[-1] <= high):
-        return 0
-    kept = values.without_outliers()
-    outside = (values.high < min(kept.low[0], low)) | (values.low > max(kept.high[-1], high))
-    return int(values.count[outside].sum())
-
-
-def _collapsed(values: Distribution, levels: np.ndarray) -> bool:
-    """Whether the middle four fifths of the rows differ, yet are nearest to one level."""
-    if len(values) < 3:
-        return False
-    ends = values.quantiles([0.1, 0.9])
-    first, second = np.abs(ends[:, None] - levels).argmin(axis=1)
-    return bool(ends[0] < ends[1] and levels[first] == levels[second])
-
-
-def _too_coarse(values: Distribution) -> bool:
-    """Whether a few wide bins hold most of the rows, because strays have used up the sketch."""
-    spread = values.count[values.high - values.low > 0]
-    return len(values) > 512 and np.sort(spread)[-8:].sum() > values.total / 2
-
-
 def _label_note(label: str | None, statistics: Statistics) -> str:
     classes = statistics.classes
     if classes is None:
@@ -216,3 +121,18 @@ def _label_note(label: str | None, statistics: Statistics) -> str:
     if len(classes.labels) > max(1000, classes.rows.sum() // 10):
         return f"The label {label!r} has {len(classes.labels):,} classes, too many for their means to say much."
     return ""
+
+
+def _goal_advice(spec: TableSpec, fit: Fit, statistics: Statistics) -> list[str]:
+    """For a `clip` fit, a recommendation of `--goal model` if that would keep much more of some features."""
+    options = spec.fit_options
+    if fit.codec.scheme != "clip" or not fit.layout.width:
+        return []
+    helped = features_helped_by_goal(fit.codec, fit.layout, options, statistics.features)
+    clip_only = [name for name in ("scheme", "range", "percentiles") if name in options.model_fields_set]
+    change = "add --goal model" + (f" and leave out {listing(f'--{name}' for name in clip_only)}" if clip_only else "")
+    text = (
+        f"Evenly spaced levels blur the order of the values in {listing(fit.feature_names[j] for j in helped)}. "
+        f"To keep much more of that for a model, in no more bytes, {change}."
+    )
+    return [text] * bool(helped)

@@ -1,22 +1,57 @@
-"""`quality.json`: each feature's error and the warnings, and the gates that judge them. See `docs/format.md`."""
+"""`quality.json`: each feature's error and drift, and the warnings. See `docs/format.md`."""
 
 import json
-from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
-from ...quantization.errors import listing
 from ..base.records import Record
+
+
+def share_changed(before: float, now: float) -> bool:
+    """Whether two shares are a tenth apart, or a hundredth apart with one twice as far from 0, or from 1."""
+    gap = abs(now - before)
+    return gap > 0.1 or gap > max(0.01, min(before, now, 1 - before, 1 - now))
 
 
 class _Frozen(Record):
     model_config = ConfigDict(frozen=True)
 
 
-class Figures(_Frozen):
+class _Errors(_Frozen):
+    """A squared error over variance: in plain units, on the fitted scale if there is one, and expected on new rows."""
+
+    nmse: float | None = None
+    scaled_nmse: float | None = None
+    held_out_nmse: float | None = None
+
+    @property
+    def error(self) -> float | None:
+        """The error that gates judge: on the scale of the fit."""
+        return self.nmse if self.scaled_nmse is None else self.scaled_nmse
+
+    @property
+    def expected_error(self) -> float | None:
+        """What `error` should be on new rows like the fit's."""
+        return self.error if self.scaled_nmse is not None or self.held_out_nmse is None else self.held_out_nmse
+
+
+class _Named(_Frozen):
+    name: str
+
+
+class _FeatureErrors(_Errors, _Named):
+    """What dense and sparse features share. `name` is in a base of its own so that it comes first in the JSON."""
+
+    scale: Literal["log", "rank"] | None = None
+    drift: float | None = None
+    drifted: bool | None = None
+
+
+class Figures(_Errors):
     """What gates and drift compare of a feature. None where unknown."""
 
-    nmse: float | None
     clipped_share: float | None
     missing_share: float | None
     deviation: float | None
@@ -26,15 +61,21 @@ class Figures(_Frozen):
         """These figures of a dense or sparse feature."""
         return cls(**{name: getattr(feature, name) for name in cls.model_fields})
 
+    def differs_from(self, feature: "FeatureQuality | SparseQuality") -> bool:
+        """A rough test of drift, for a fit that has no profile: by the clipped and missing shares and the deviation."""
+        if self.deviation and feature.deviation and not 1 / 3 < feature.deviation / self.deviation < 3:
+            return True
+        clipped = self.clipped_share or 0, max(self.clipped_share or 0, feature.clipped_share or 0)
+        return share_changed(*clipped) or share_changed(self.missing_share or 0, feature.missing_share or 0)
+
 
 Baseline = list[Figures]
 """Each feature's figures on the rows that the fit was made from."""
 
 
-class FeatureQuality(_Frozen):
+class FeatureQuality(_FeatureErrors):
     """One dense feature's statistics and errors."""
 
-    name: str
     bits: int | None
     count: int
     missing: int
@@ -47,7 +88,6 @@ class FeatureQuality(_Frozen):
     low: float | None
     high: float | None
     mse: float | None
-    nmse: float | None
     cast_nmse: float | None = None
     clipped: int
     clipped_share: float
@@ -56,14 +96,12 @@ class FeatureQuality(_Frozen):
     outliers: int
 
 
-class SparseQuality(_Frozen):
-    """A sparse feature. It also stores the other keys of `FeatureQuality`. The first release had the first four."""
+class SparseQuality(_FeatureErrors):
+    """A sparse feature. It also stores the other keys of `FeatureQuality`, which the first release left out."""
 
-    name: str
     size: int
     entries: int
     estimated_nmse: float | None
-    nmse: float | None = None
     clipped_share: float | None = None
     missing_share: float | None = None
     deviation: float | None = None
@@ -78,18 +116,19 @@ class QualityWarning(_Frozen):
     message: str
 
 
-class Quality(_Frozen):
+class Quality(_Errors):
     """The quality of one run or of a whole table. Errors are estimates unless `measured`."""
 
     measured: bool
     rows: int
-    nmse: float | None
     features: list[FeatureQuality]
     cosine_error: dict[str, float]
     sparse: list[SparseQuality]
     baseline: Baseline | None
     """Set if the rows were packed under a reused fit."""
     warnings: list[QualityWarning]
+    advice: list[str] = Field(default_factory=list)
+    """Options that would do better, where nothing is wrong."""
 
     def to_bytes(self) -> bytes:
         """The content of `quality.json`."""
@@ -100,24 +139,15 @@ class Quality(_Frozen):
         dense = self.baseline or [Figures.of(feature) for feature in self.features]
         return dense, [feature.baseline or Figures.of(feature) for feature in self.sparse]
 
-    def failed_gates(self, max_clipped: float | None, max_error: float | None) -> Iterator[str]:
-        """A message for each gate that some features fail. A feature whose figure is unknown fails."""
-        features: list[FeatureQuality | SparseQuality] = [*self.features, *self.sparse]
-        baselines: list[Figures | None] = [*self.baseline] if self.baseline else [None] * len(self.features)
-        baselines += [feature.baseline for feature in self.sparse]
-        for option, key, limit in (("--max-clipped", "clipped_share", max_clipped), ("--max-error", "nmse", max_error)):
-            if limit is None:
-                continue
-            over, unknown = [], []
-            for feature, baseline in zip(features, baselines, strict=True):
-                value, at_fit = getattr(feature, key), getattr(baseline, key, None)
-                if value is None:
-                    unknown.append(feature.name)
-                elif value > limit:
-                    was = "" if at_fit is None else f", {at_fit:.3g} at the fit"
-                    over.append((-value, f"{feature.name} ({value:.3g}{was})"))
-            if over:
-                yield f"{option} {limit:g} is exceeded by {listing((text for _, text in sorted(over)), 20)}."
-            if unknown:
-                advice = "" if self.measured else " Give the gate to `featpack run`, which measures every row."
-                yield f"{option} {limit:g} cannot be checked: the error is unknown for {listing(unknown)}.{advice}"
+    def with_baselines(self) -> list[tuple[FeatureQuality | SparseQuality, Figures | None]]:
+        """Each dense and sparse feature, with its baseline if the fit was reused."""
+        dense = zip_longest(self.features, self.baseline or ())
+        return [*dense, *((feature, feature.baseline) for feature in self.sparse)]
+
+    def drifted_features(self) -> list[str]:
+        """The features whose distribution differs from the fit's. The first release's are judged by their figures."""
+        return [
+            feature.name
+            for feature, baseline in self.with_baselines()
+            if baseline and (baseline.differs_from(feature) if feature.drifted is None else feature.drifted)
+        ]

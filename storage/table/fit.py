@@ -12,12 +12,14 @@ from ...quantization.base.options import FitOptions
 from ...quantization.base.serialization import checked_array, join_arrays, pack_arrays, split_arrays, unpack_arrays
 from ...quantization.codec import Codec, digest
 from ...quantization.errors import BadValueError
+from ...quantization.quality.profile import Profile
+from ...quantization.statistics.table import Statistics
 from ..base.records import FORMAT_VERSION
 from ..sources.in_memory import conform_batch
 from ..sources.options import Roles
 from .features import feature_matrix
 from .requests import absent_column, request_batch
-from .sparse import SparseFit
+from .sparse import SparseFit, dense_fit_options, sparse_stats
 
 
 @dataclass(eq=False)
@@ -35,6 +37,8 @@ class Fit:
     """The input columns whose 16-bit integers are bfloat16 numbers."""
     missing_values: list[float] = field(default_factory=list)
     """Input values that mean missing."""
+    profiles: list[Profile] = field(default_factory=list)
+    """What the fitted rows were like: the dense features, then each sparse one. The first release saved none."""
 
     def __post_init__(self) -> None:
         self.means = checked_array("means", self.means, np.float32, self.codec.width)
@@ -58,6 +62,13 @@ class Fit:
     def feature_names(self) -> list[str]:
         """The name of each dense feature, in the codec's order."""
         return self.layout.feature_names
+
+    def profiles_of(self, statistics: Statistics) -> list[Profile]:
+        """Compute `profiles` from the statistics that the fit was made from."""
+        options = self.fit_options
+        dense_options = dense_fit_options(options, [feature.name for feature in self.sparse])
+        sparse = (feature.profile(sparse_stats(statistics, k), options) for k, feature in enumerate(self.sparse))
+        return [Profile.of(self.codec, self.layout, dense_options, statistics), *sparse]
 
     def matrix(self, columns: Any) -> np.ndarray:
         """float32 `[rows, features]` from columns found by name, in any form that `encode` takes."""
@@ -89,9 +100,9 @@ class Fit:
 
     def to_files(self) -> tuple[bytes, bytes]:
         """The content of `fit.json` and of `fit.npz`."""
-        tree, arrays = split_arrays(
-            {"codec": self.codec.to_plain(), "means": self.means, "sparse": [part.to_plain() for part in self.sparse]}
-        )
+        plain = {"codec": self.codec.to_plain(), "means": self.means}
+        plain |= {key: [part.to_plain() for part in getattr(self, key)] for key in ("sparse", "profiles")}
+        tree, arrays = split_arrays(plain)
         columns = [asdict(column) for column in self.layout.columns]
         head = {"format_version": FORMAT_VERSION, "fit_id": self.fit_id, "options": self.options, "columns": columns}
         head |= {"bfloat16": self.bfloat16, "missing_values": self.missing_values}
@@ -101,11 +112,13 @@ class Fit:
     def from_files(cls, text: bytes, arrays: bytes) -> "Fit":
         """The inverse of `to_files`. Raises `ValueError` if the codec does not match the stored `fit_id`."""
         tree = json.loads(text)
-        plain = join_arrays({key: tree[key] for key in ("codec", "means", "sparse")}, unpack_arrays(arrays))
+        parts = {key: tree[key] for key in ("codec", "means", "sparse")} | {"profiles": tree.get("profiles", [])}
+        plain = join_arrays(parts, unpack_arrays(arrays))
         layout = Layout(tuple(Column(**column) for column in tree["columns"]))
         sparse = [SparseFit.from_plain(part) for part in plain["sparse"]]
         fit = cls(layout, Codec.from_plain(plain["codec"]), plain["means"], tree["options"], sparse)
         fit.bfloat16, fit.missing_values = tree.get("bfloat16", []), tree.get("missing_values", [])
+        fit.profiles = [Profile.from_plain(part) for part in plain["profiles"]]
         # The id is that of the data as written, which a later release's added fields must not change.
         stored = digest({key: plain[key] for key in ("codec", "sparse")}) if sparse else digest(plain["codec"])
         if stored != tree["fit_id"]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +24,7 @@ from ..base.columns import check_contents, to_labels
 from .features import feature_matrix
 from .fit import Fit
 from .roles import TableSpec
-from .sparse import SparseBatch, SparseCollector, SparseFit, SparseMeter, SparseStats, read_sparse
+from .sparse import SparseBatch, SparseCollector, SparseFit, SparseMeter, read_sparse, sparse_stats
 
 
 def batch_rows(width: int) -> int:
@@ -161,19 +160,14 @@ def fit_table(spec: TableSpec, statistics: Statistics) -> Fit:
         raise DataError("the input has no rows.")
     options, layout = spec.fit_options, spec.layout
     codec = fit_statistics(statistics, layout, options) if layout.width else Codec("clip", 0, [], np.zeros((2, 0)))
-    bits = options.bits if options.bits in (1, 2, 4, 8) else 8
     sparse = [
-        SparseFit.fitted(
-            name,
-            cast(SparseStats, statistics.parts[f"sparse_{index}"]),
-            bits,
-            name in spec.options.log_scale,
-            spec.sparse_size.get(name),
-        )
+        SparseFit.fitted(name, sparse_stats(statistics, index), spec.options, spec.sparse_size.get(name))
         for index, name in enumerate(spec.sparse)
     ]
     means = statistics.features.exact_mean
-    return Fit(layout, codec, means, spec.options.to_plain(), sparse, spec.bfloat16, spec.missing_values)
+    fit = Fit(layout, codec, means, spec.options.to_plain(), sparse, spec.bfloat16, spec.missing_values)
+    fit.profiles = fit.profiles_of(statistics)
+    return fit
 
 
 class ShardColumns:

@@ -18,7 +18,7 @@ from ..base.records import Record, decode_schema, encode_schema
 from ..sources.options import InputOptions, Patterns, Roles
 from ..sources.reshape import bfloat16_patterns
 from .fit import Fit
-from .sparse import MAX_INDEX, source_columns
+from .sparse import MAX_INDEX, dense_fit_options, source_columns
 
 
 class UnknownWidthError(DataError):
@@ -110,8 +110,7 @@ class TableSpec(Record):
     @cached_property
     def fit_options(self) -> FitOptions:
         """The options of the dense features."""
-        log_scale = [name for name in self.options.log_scale if name not in self.sparse]
-        return self.options.model_copy(update={"log_scale": log_scale})
+        return dense_fit_options(self.options, self.sparse)
 
     @property
     def fit_schema(self) -> pa.Schema:

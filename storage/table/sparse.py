@@ -1,6 +1,6 @@
 """Sparse features: exact indices, and values under one pooled codec. They are never made dense."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -9,12 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...quantization.base.layout import Column, Layout
-from ...quantization.base.options import FitOptions
+from ...quantization.base.options import ColumnOptions, FitOptions
 from ...quantization.base.serialization import Plain
 from ...quantization.codec import Codec
 from ...quantization.errors import BadValueError, ConfigError, did_you_mean
 from ...quantization.fitting import fit_statistics
 from ...quantization.quality.damage import Damage, DamageMeter
+from ...quantization.quality.profile import Profile
 from ...quantization.statistics.cast import CastColumn, CastLoss
 from ...quantization.statistics.features import FeatureCollector, FeatureStats
 from ...quantization.statistics.summary import Summary
@@ -135,6 +136,11 @@ class SparseStats(Summary):
         return Statistics(parts | ({"damage": damage} if damage else {}))
 
 
+def sparse_stats(statistics: Statistics, index: int) -> SparseStats:
+    """The part of a table's statistics that describes its sparse feature number `index`."""
+    return cast(SparseStats, statistics.parts[f"sparse_{index}"])
+
+
 class SparseCollector:
     """Collects `SparseStats` batch by batch."""
 
@@ -168,6 +174,19 @@ class SparseMeter:
         return self._meter.result()
 
 
+def dense_fit_options(options: FitOptions, sparse: Sequence[str]) -> FitOptions:
+    """A table's options without what they say of its `sparse` features."""
+    return options.model_copy(update={"log_scale": [name for name in options.log_scale if name not in sparse]})
+
+
+def _value_options(name: str, options: FitOptions) -> tuple[int, FitOptions]:
+    """The width and the fit options of a sparse feature's values, from those of its table."""
+    bits = options.bits if options.bits in (1, 2, 4, 8) else 8
+    if options.goal == "model":
+        return bits, FitOptions(goal="model", columns={"values": ColumnOptions(bits=bits)})
+    return bits, FitOptions(bits=bits, log_scale=["values"] if name in options.log_scale else [])
+
+
 @dataclass(eq=False)
 class SparseFit(Plain):
     """A shard has the columns `<name>.indices` and `<name>.codes`: each row's codes, first in the highest bits."""
@@ -183,10 +202,14 @@ class SparseFit(Plain):
         return cls(**{**plain, "codec": Codec.from_plain(plain["codec"])})
 
     @classmethod
-    def fitted(cls, name: str, stats: SparseStats, bits: int, log_scale: bool, size: int | None) -> "SparseFit":
-        """Fit one set of levels to all stored values. `size` defaults to the largest seen."""
-        options = FitOptions(bits=bits, log_scale=["values"] if log_scale else [])
+    def fitted(cls, name: str, stats: SparseStats, options: FitOptions, size: int | None = None) -> "SparseFit":
+        """Fit one set of levels to all stored values, under a table's options. `size` defaults to the largest seen."""
+        bits, options = _value_options(name, options)
         return cls(name, size or stats.size, bits, fit_statistics(stats.as_table(), _VALUES, options))
+
+    def profile(self, stats: SparseStats, options: FitOptions) -> Profile:
+        """The profile of the values that this was `fitted` on."""
+        return Profile.of(self.codec, _VALUES, _value_options(self.name, options)[1], stats.as_table())
 
     @staticmethod
     def fields(name: str) -> list[pa.Field]:

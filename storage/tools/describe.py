@@ -11,6 +11,8 @@ from ..output.folder import Output, OutputTable
 from ..table.fit import Fit
 from ..table.roles import numeric_columns
 
+_ERRORS = {"nmse", "scaled_nmse", "held_out_nmse"}
+
 
 def describe(output: Output, table: str | None = None, *, run: str | None = None) -> dict[str, Any]:
     """A lone or named table's keys stand at the top. Otherwise each table's are under `tables`.
@@ -41,17 +43,19 @@ def describe_columns(table: OutputTable, fit: Fit) -> dict[str, list[str]]:
 
 def _describe_table(table: OutputTable, run_name: str | None) -> dict[str, Any]:
     entry, fit, quality, classes = table.entry, table.fit(), table.read_quality(), table.class_means()
-    rows, nmse, named_run = entry.rows if entry.runs else quality.rows, quality.nmse, {}
+    rows, errors, named_run = entry.rows if entry.runs else quality.rows, quality.model_dump(include=_ERRORS), {}
     for run in entry.runs:
         if run.name == run_name:
             quality = table.read_quality(run)
-            named_run["run"] = run.model_dump(include={"name", "rows", "replaced_rows"}) | {"nmse": quality.nmse}
+            named_run["run"] = run.model_dump(include={"name", "rows", "replaced_rows"})
+            named_run["run"] |= quality.model_dump(include=_ERRORS)
     return {
         "table": table.name,
         "packed": bool(entry.runs),
         "rows": rows,
         "rejected": sum(run.rejected for run in entry.runs),
         "scheme": fit.codec.scheme,
+        "goal": fit.options.get("goal", "error"),
         "fit_id": entry.fit_id,
         "feature_names": fit.feature_names,
         **describe_columns(table, fit),
@@ -66,8 +70,9 @@ def _describe_table(table: OutputTable, run_name: str | None) -> dict[str, Any]:
         "label": entry.label,
         "passed_through": passed_through(table, fit),
         **named_run,
-        "nmse": nmse,
-        **quality.model_dump(exclude={"rows", "nmse", "warnings"}, exclude_unset=True),
+        **errors,
+        **quality.model_dump(exclude={"rows", "warnings", *_ERRORS}, exclude_unset=True),
+        "drifted": quality.drifted_features(),
         "warnings": [warning.message for warning in quality.warnings],
         "class_means": {
             row["label"] if isinstance(row["label"], str) else json.dumps(row["label"]): [

@@ -1,0 +1,108 @@
+"""What a fit remembers of its rows, so that later rows can be compared with them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ..base.layout import Layout
+from ..base.options import FitOptions
+from ..base.serialization import Plain, checked_array
+from ..codec import Codec
+from ..levels.logscale import LogScale
+from ..levels.rankscale import RankScale
+from ..statistics.distribution import Distribution
+from ..statistics.table import Statistics
+from .scaled import Scale, fitted_scales
+
+_CUTS = 17
+
+
+@dataclass(eq=False)
+class Profile(Plain):
+    """Each feature's distribution in brief, and the scales that some were fitted on. Decoding needs none of it.
+
+    Args:
+        rows: The number of fitted rows.
+        counts: int64 `[2, width]`, each feature's finite values and its zeros.
+        cuts: float32 `[width, cuts]`, values that divide the non-zero ones into about equal parts.
+        shares: float32 `[width, cuts]`, the share of the non-zero values at or below each cut.
+        scaled: int64 `[scales, 2]`, each scale's feature and its number of knots. A log scale has none.
+        scale_params: float64 `[scales, 3]`, each one's center, unit and slope.
+        knots: float32 `[2, all knots]`, the rank scales' knots and ranks, concatenated.
+    """
+
+    rows: int
+    counts: np.ndarray
+    cuts: np.ndarray
+    shares: np.ndarray
+    scaled: np.ndarray
+    scale_params: np.ndarray
+    knots: np.ndarray
+
+    def __post_init__(self) -> None:
+        self.counts = checked_array("counts", self.counts, np.int64, 2, None)
+        self.cuts = checked_array("cuts", self.cuts, np.float32, self.counts.shape[1], None)
+        self.shares = checked_array("shares", self.shares, np.float32, *self.cuts.shape)
+        self.scaled = checked_array("scaled", self.scaled, np.int64, None, 2)
+        self.scale_params = checked_array("scale_params", self.scale_params, np.float64, len(self.scaled), 3)
+        self.knots = checked_array("knots", self.knots, np.float32, 2, int(self.scaled[:, 1].sum()))
+
+    @classmethod
+    def of(cls, codec: Codec, layout: Layout, options: FitOptions, statistics: Statistics) -> "Profile":
+        """The profile of the statistics that `codec` was fitted on, under these options."""
+        stats = statistics.features
+        cuts, shares = np.zeros((2, layout.width, _CUTS))
+        for feature in range(layout.width):
+            if len(values := _non_zero(stats.distribution(feature))):
+                cuts[feature], shares[feature] = _cut(values)
+        scaled, params, knots = [], [], [np.zeros((2, 0))]
+        for feature, scale in (fitted_scales(codec, layout, options, stats) if layout.width else {}).items():
+            knots.append(np.array([scale.knots, scale.ranks]) if isinstance(scale, RankScale) else np.zeros((2, 0)))
+            scaled.append((feature, knots[-1].shape[1]))
+            params.append((scale.center if isinstance(scale, RankScale) else 0.0, scale.unit, scale.slope))
+        counts, scale_params = np.array([stats.count, stats.zeros]), np.reshape(params, (-1, 3))
+        return cls(statistics.rows, counts, cuts, shares, np.reshape(scaled, (-1, 2)), scale_params, np.hstack(knots))
+
+    @cached_property
+    def scales(self) -> dict[int, Scale]:
+        """The scales, by feature."""
+        scales: dict[int, Scale] = {}
+        ends = np.cumsum(self.scaled[:, 1])
+        for (feature, size), end, params in zip(self.scaled.tolist(), ends, self.scale_params, strict=True):
+            (center, unit, slope), (knots, ranks) = params, self.knots[:, end - size : end]
+            scales[feature] = RankScale(center, unit, slope, knots, ranks) if size else LogScale(unit, slope)
+        return scales
+
+    def without_scales(self) -> "Profile":
+        """A copy under which every feature is judged in plain units."""
+        return replace(self, scaled=self.scaled[:0], scale_params=self.scale_params[:0], knots=self.knots[:, :0])
+
+    def distance(self, feature: int, values: Distribution) -> float | None:
+        """The largest gap between the cumulative shares of the fitted non-zero values and of those in `values`.
+
+        That is the Kolmogorov-Smirnov distance, at the cuts. It is None if either side has no such values.
+        """
+        values, (count, zeros) = _non_zero(values), self.counts[:, feature]
+        if not len(values) or count == zeros:
+            return None
+        # A bin that spans a cut may hold one repeated value, so it counts on whichever side is nearer to the fit.
+        cumulative, cuts = np.r_[0, np.cumsum(values.count)] / values.total, self.cuts[feature].astype(np.float64)
+        least, most = (cumulative[np.searchsorted(ends, cuts, "right")] for ends in (values.high, values.low))
+        return float(np.abs(self.shares[feature] - self.shares[feature].clip(least, most)).max())
+
+
+def _non_zero(values: Distribution) -> Distribution:
+    return values.where(np.abs(values.centers) > 1e-37)
+
+
+def _cut(values: Distribution) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts just below the minimum, between bins, and at the maximum, with the share at or below each."""
+    shares = np.cumsum(values.count) / values.total
+    at = np.searchsorted(shares, np.linspace(0, 1, _CUTS)[1:]).clip(max=len(values) - 1)
+    # A frequent value takes several cuts, and the first of them goes below it.
+    at[:-1] -= (at[:-1] == at[1:]) & (np.diff(at[:-1], prepend=0) > 0)
+    ends = np.r_[(values.high[:-1] + values.low[1:]) / 2, values.high[-1]].astype(np.float32)
+    ends = np.minimum(ends, np.nextafter(np.r_[values.low[1:], np.inf].astype(np.float32), np.float32(-np.inf)))
+    with np.errstate(over="ignore"):
+        return np.r_[np.nextafter(np.float32(values.low[0]), np.float32(-np.inf)), ends[at]], np.r_[0, shares[at]]

@@ -1,0 +1,53 @@
+"""Whether a feature's distribution differs from that of the rows that its fit was made from.
+
+The error takes no part in this: it is higher on any new rows, and a rotation spreads one feature's error to all.
+"""
+
+import math
+from statistics import NormalDist
+
+from ...quantization.quality.profile import Profile
+from ...quantization.statistics.distribution import Distribution
+from .quality import FeatureQuality, Figures, share_changed
+
+# A gap between cumulative shares matters from this size on. Shifting a normal by a quarter of its deviation gives it.
+_NOTABLE_DISTANCE = 0.1
+# The chance that unchanged, independent rows fail one kind of test in any feature of a table.
+_FALSE_ALARMS = 1e-3
+
+
+def judge_drift(
+    feature: FeatureQuality, values: Distribution, baseline: Figures, profile: Profile, index: int
+) -> tuple[float | None, bool]:
+    """The largest gap between the two distributions, and whether a difference is both notable and more than chance.
+
+    The non-zero values are compared as a distribution, and the zeros, the missing values and the clipped ones as
+    shares. `index` is the feature's place in `profile`.
+    """
+    chance = _FALSE_ALARMS / len(profile.cuts)
+    fit_count, fit_zeros = profile.counts[:, index].tolist()
+    rows = feature.count + feature.infinite + feature.missing
+    shares = [(baseline.missing_share, profile.rows, feature.missing_share, rows)]
+    if feature.clipped_share > (baseline.clipped_share or 0):
+        shares.append((baseline.clipped_share, fit_count, feature.clipped_share, feature.count + feature.infinite))
+    gaps = []
+    if fit_count and feature.count:
+        shares.append((fit_zeros / fit_count, fit_count, feature.zeros / feature.count, feature.count))
+        gaps.append(abs(fit_zeros / fit_count - feature.zeros / feature.count))
+    drifted = any(
+        share_changed(before, now) and _is_significant(before, n, now, m, chance)
+        for before, n, now, m in shares
+        if before is not None and n and m
+    )
+    if (distance := profile.distance(index, values)) is not None:
+        inverse_sizes = 1 / (fit_count - fit_zeros) + 1 / max(feature.count - feature.zeros, 1)
+        critical = math.sqrt(math.log(2 / chance) / 2 * inverse_sizes)  # Of the Kolmogorov-Smirnov test.
+        drifted |= distance > max(_NOTABLE_DISTANCE, critical)
+        gaps.append(distance)
+    return max(gaps, default=None), drifted
+
+
+def _is_significant(first: float, n: int, second: float, m: int, chance: float) -> bool:
+    """A z-test of two shares of `n` and `m` rows. The arcsine keeps it sound for shares near 0 and 1."""
+    gap = 2 * abs(math.asin(math.sqrt(first)) - math.asin(math.sqrt(second)))
+    return gap > -NormalDist().inv_cdf(chance / 2) * math.sqrt(1 / n + 1 / m)

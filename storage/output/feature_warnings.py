@@ -1,0 +1,147 @@
+"""The warnings about single features, each with the options that would help and are not yet in use."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...quantization.errors import listing
+from ...quantization.levels.logscale import log_scale_would_help
+from ...quantization.quality.scaled import Rule, rounded
+from ...quantization.statistics.distribution import Distribution
+from .quality import FeatureQuality, Figures, QualityWarning
+
+# About what 8 bits lose on a uniform feature.
+_NOTABLE_CAST_NMSE = 1e-5
+_SATURATED_SHARE = 0.25
+# The years 2000 to 2050 in seconds since 1970.
+_UNIX_SECONDS = (9.46e8, 2.53e9)
+
+_GROWING = (
+    "If it grows with time, as a timestamp does, pack an age or a time of day instead, keep it as float32 with --raw, "
+    "or pass it through with --keep."
+)
+_MESSAGES = {
+    "all_missing": "Every value is missing in {features}. Leave such a column out with --drop.",
+    "infinite": "Infinite values saturate in {features}.",
+    "outliers": "Outliers were left out of the range, and saturate, in {features}. If they matter, use {remedies}.",
+    "heavy_tail": "Many small non-zero values share the code of zero in {features}. --goal model would keep them "
+    "apart, and so would --log-scale with clip or means.",
+    "erased": "The error is as large as the variance in {features}. Use another scheme, more bits, or --raw.",
+    "collapsed": "Most values share one code in {features}, because a few far ones set the range. Clean those, or use "
+    "{remedies}.",
+    "cast": "Converting to float32 loses digits that matter in {features}. --raw is float32 too. Subtract an offset "
+    "from such a column first, or pass it through instead of making it a feature.",
+    "coarse": "Many scattered extreme values blur the statistics of {features}. Clean them, or use --raw.",
+    "saturated": "Many values lie beyond the fitted range, and so decode to one value, in {features}. "
+    f"{_GROWING} Otherwise fit again on recent rows.",
+    "timestamp": "The values look like Unix times in {features}. Under this fit, all later times will decode to one "
+    f"value. {_GROWING}",
+    "drift": "The distribution differs from that of the fit's rows in {features}. If the change is lasting, fit again. "
+    "--max-clipped and --max-error make a job stop when a change costs precision.",
+}
+
+
+@dataclass
+class AssessedFeature:
+    """A feature's figures, and what else its warnings depend on."""
+
+    quality: FeatureQuality
+    values: Distribution
+    rule: Rule | None
+    baseline: Figures | None
+    is_logged: bool
+    is_ranked: bool
+    zero_code_share: float
+    """The share of non-zero values that get the code that zero would get."""
+    largest_cast_error: float
+
+
+def feature_warnings(features: list[AssessedFeature]) -> list[QualityWarning]:
+    """One warning for each kind of problem and set of remedies."""
+    groups: dict[tuple[str, str], dict[str, str]] = {}
+    for feature in features:
+        name = feature.quality.name
+        for kind, detail in _problems(feature):
+            remedies = _remedies(feature) if "{remedies}" in _MESSAGES[kind] else ""
+            groups.setdefault((kind, remedies), {})[name] = f"{name} ({detail})" if detail else name
+    return [
+        QualityWarning(
+            kind=kind,
+            features=list(named),
+            message=_MESSAGES[kind].format(features=listing(named.values()), remedies=remedies),
+        )
+        for (kind, remedies), named in groups.items()
+    ]
+
+
+def _remedies(feature: AssessedFeature) -> str:
+    if feature.is_ranked:
+        return "--raw"
+    return "--goal model or --raw" if feature.is_logged else "--goal model, --log-scale or --raw"
+
+
+def _problems(feature: AssessedFeature) -> Iterator[tuple[str, str]]:
+    """Each problem's kind, and a detail to put after the feature's name."""
+    quality, values, is_raw = feature.quality, feature.values, feature.quality.bits == 32
+    if not quality.count + quality.infinite:
+        yield "all_missing", ""
+    # --raw is asked for to keep values exact, so there a changed whole number matters whatever the variance.
+    if (quality.cast_nmse or 0) > _NOTABLE_CAST_NMSE or (is_raw and feature.largest_cast_error >= 1):
+        yield "cast", f"off by up to {feature.largest_cast_error:.3g}"
+    if quality.drifted:
+        yield "drift", ""
+    if is_raw:
+        return
+    if quality.infinite:
+        yield "infinite", f"{quality.infinite:,}"
+    if _too_coarse(values):
+        yield "coarse", ""
+    if feature.baseline and (share := _saturated_share(quality, values, feature.baseline)):
+        yield "saturated", f"{share:.0%}"
+        return  # That explains the feature's error and its collapse to one code.
+    if not feature.baseline and _looks_like_unix_time(values):
+        yield "timestamp", ""
+    if quality.outliers:
+        yield "outliers", f"{quality.outliers:,}"
+    elif quality.bits and quality.deviation and (quality.error or 0) - (quality.cast_nmse or 0) > 0.9:
+        yield "erased", ""
+    is_scaled = feature.is_logged or feature.is_ranked
+    if not is_scaled and log_scale_would_help(values, quality.bits or 0, feature.zero_code_share):
+        yield "heavy_tail", f"{feature.zero_code_share:.0%}"
+    elif feature.rule and (quality.bits or 0) >= 4 and not quality.drifted and _collapsed(feature, feature.rule):
+        yield "collapsed", ""
+
+
+def _saturated_share(quality: FeatureQuality, values: Distribution, baseline: Figures) -> float:
+    """The share of values beyond one end of the range, if that is large and far more than the fit's rows had."""
+    if not len(values) or quality.low is None or quality.high is None:
+        return 0.0
+    below, up_to = values.count_below(np.array([quality.low, np.nextafter(quality.high, np.inf)])) / values.total
+    share = float(max(below, 1 - up_to))
+    return share if share > max(_SATURATED_SHARE, 2 * (baseline.clipped_share or 0)) else 0.0
+
+
+def _looks_like_unix_time(values: Distribution) -> bool:
+    """Whether all values but zeros could be recent times in seconds, or in milli-, micro- or nanoseconds."""
+    if len(values) < 3:
+        return False
+    lowest, highest = values.where(values.centers != 0).quantiles([0, 1])
+    return any(_UNIX_SECONDS[0] * unit < lowest and highest < _UNIX_SECONDS[1] * unit for unit in (1, 1e3, 1e6, 1e9))
+
+
+def _collapsed(feature: AssessedFeature, rule: Rule) -> bool:
+    """Whether most of the values differ yet get one code. The most frequent one, such as padding, does not count."""
+    values = feature.values
+    if len(values) < 3:
+        return False
+    others = values.where(np.arange(len(values)) != values.count.argmax())
+    ends = others.quantiles([0.1, 0.9])
+    first, second = rounded(ends, rule)
+    return bool(ends[0] < ends[1] and first == second) or feature.zero_code_share > 0.5
+
+
+def _too_coarse(values: Distribution) -> bool:
+    """Whether a few wide bins hold most of the rows, because strays have used up the sketch."""
+    spread = values.count[values.high - values.low > 0]
+    return len(values) > 512 and np.sort(spread)[-8:].sum() > values.total / 2
