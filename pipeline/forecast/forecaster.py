@@ -1,7 +1,5 @@
 """The size and error that each scheme and width would give a table, from its statistics alone."""
 
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -9,10 +7,11 @@ import numpy as np
 
 from ...quantization.base.options import FitOptions
 from ...quantization.base.serialization import split_arrays
-from ...quantization.errors import ConfigError, DataError
+from ...quantization.codec import Codec
+from ...quantization.fitting import fit_statistics
 from ...quantization.quality.prediction import Prediction, predict
-from ...quantization.quality.score import table_error
-from ...quantization.rotation.groups import SAMPLE, groups_of
+from ...quantization.quality.score import scaled_table_error, table_error
+from ...quantization.rotation.groups import groups_of
 from ...quantization.scheme import get_scheme
 from ...quantization.statistics.table import Statistics
 from ...storage import Fit
@@ -23,13 +22,6 @@ Setting = dict[str, Any]
 
 SIZES = ("bits", "bytes_per_row", "target_error")
 WIDTHS = {"clip": (1, 2, 4, 8), "means": (1, 2, 3, 4, 6, 8), "pca": (1, 2, 4, 8), "trellis": (1, 2, 4)}
-ROTATING = ("pca", "trellis")
-# Beyond this many features, the slow settings are tried only when asked for: rotations, whose fit grows with the cube
-# of their features, and most widths of means, which at 8 bits fits five times slower than clip.
-_WIDE = 1024
-_WIDTHS_WHEN_WIDE = {"means": (2, 4)}
-# Unless the user requests a size, the choice is the smallest setting within this error.
-GOOD_ERROR = 0.01
 _INDEX_BYTES = 4
 
 
@@ -52,21 +44,19 @@ class Forecast:
     """The worst of the sparse features."""
     unbeaten: bool = False
     """Whether it is Pareto-optimal: no setting of at most its size has a lower loss."""
+    scaled_error: float | None = None
+    """As `held_out_error`, with each feature in the scale that it was fitted in. None if all are in plain units."""
+    probe_loss: float | None = None
+    """The points (hundredths) of its metric that the probe loses against float32."""
+    probe_noise: float | None = None
+    """Two standard errors of `probe_loss`."""
+    recall: dict[str, float] = field(default_factory=dict)
+    """Recall@10, by vector column."""
 
     @property
     def loss(self) -> float:
         """What settings are ranked by. Held-out rows count, so that a codec gains nothing by memorising its sample."""
         return max(self.held_out_error or 0, self.sparse_error or 0)
-
-
-@dataclass
-class Comparison:
-    """Forecasts in order of size, the recommended one, and notes on settings that were left out."""
-
-    forecasts: list[Forecast]
-    choice: Forecast | None = None
-    reason: str = ""
-    notes: list[str] = field(default_factory=list)
 
 
 def setting_of(options: FitOptions) -> Setting:
@@ -117,18 +107,24 @@ class Forecaster:
 
     def predict(self, setting: Setting) -> Prediction:
         """Fit the dense features under a setting, and predict each one's error."""
+        return predict(self.statistics, self.fit.layout, self._dense_options(setting))
+
+    def codec(self, setting: Setting) -> Codec:
+        """Fit the dense features under a setting."""
+        return fit_statistics(self.statistics, self.fit.layout, self._dense_options(setting))
+
+    def _dense_options(self, setting: Setting) -> FitOptions:
         options = options_for(self.options, setting)
         sparse = {feature.name for feature in self.fit.sparse}
-        log_scale = [name for name in options.log_scale if name not in sparse]
-        return predict(self.statistics, self.fit.layout, options.replace(log_scale=log_scale))
+        return options.replace(log_scale=[name for name in options.log_scale if name not in sparse])
 
     def forecast(self, setting: Setting) -> Forecast:
         """Size and errors under one setting. Raises `ConfigError` or `DataError` if it cannot be fitted."""
         bits = setting["bits"] if setting.get("bits") in WIDTHS["clip"] else 8
         result = Forecast(setting, 0, self.sparse_bytes(bits))
         for index, feature in enumerate(self.fit.sparse):
-            stats, logged = self._sparse(index), feature.name in self.options.log_scale
-            levels = SparseFit.fitted(feature.name, stats, bits, logged, None).codec.levels()[0]
+            stats, changes = self._sparse(index), {"bits": bits, "goal": setting.get("goal", "error")}
+            levels = SparseFit.fitted(feature.name, stats, self.options.model_copy(update=changes)).codec.levels()[0]
             if levels is not None and (value_variance := stats.values.variance[0]):
                 error = float(stats.values.distribution(0).error(np.sort(levels)) / value_variance)
                 result.sparse_error = max(error, result.sparse_error or 0)
@@ -139,81 +135,9 @@ class Forecaster:
             result.codec_bytes = sum(array.nbytes for array in split_arrays(prediction.codec.to_plain())[1].values())
             result.error = table_error(self.fit.layout, variance, prediction.errors)
             result.held_out_error = table_error(self.fit.layout, variance, prediction.held_out_errors)
+            if not np.isnan(scaled := prediction.scaled_errors).all():
+                result.scaled_error = scaled_table_error(self.fit.layout, variance, prediction.held_out_errors, scaled)
             shares = prediction.errors / np.where(variance > 0, variance, np.inf)
             if shares.any():
                 result.worst_feature, result.worst_error = self.fit.feature_names[shares.argmax()], float(shares.max())
         return result
-
-    def compare(self, request: Setting, workers: int = 1) -> Comparison:
-        """The usual settings and those that `request` asks for, by size, with one of them chosen."""
-        comparison = Comparison([])
-        if not (self.fit.layout.width or self.fit.sparse):
-            return comparison
-        self.statistics.features  # noqa: B018  Joined once, before the threads need it.
-        pending, max_bits = _requested_settings(request), 8
-        widths = {**WIDTHS, **(_WIDTHS_WHEN_WIDE if self.fit.layout.width > _WIDE else {})}
-        with ThreadPoolExecutor(workers) as pool:
-            for scheme in self._schemes(request, comparison.notes):
-                # Once a width loses nothing, no wider setting can be worth its bytes.
-                usual = [{"scheme": scheme, "bits": bits} for bits in widths[scheme] if bits <= max_bits]
-                settings = usual + [setting for setting in pending if setting["scheme"] == scheme]
-                pending = [setting for setting in pending if setting["scheme"] != scheme]
-                self._add_forecasts(settings, comparison, pool)
-                lossless = [forecast.setting for forecast in comparison.forecasts if not forecast.loss]
-                max_bits = min((setting["bits"] for setting in lossless if "bits" in setting), default=9) - 1
-            remaining = [setting for setting in pending if "scheme" in request or setting["scheme"] == "auto"]
-            self._add_forecasts(remaining, comparison, pool)
-        comparison.forecasts.sort(key=lambda forecast: (forecast.packed_bytes, forecast.loss))
-        best_loss = np.inf
-        for forecast in comparison.forecasts:
-            forecast.unbeaten = forecast.loss < best_loss
-            best_loss = min(forecast.loss, best_loss)
-        comparison.choice, comparison.reason = _choose(comparison.forecasts, request)
-        return comparison
-
-    def _schemes(self, request: Setting, notes: list[str]) -> list[str]:
-        if not self.fit.layout.width:
-            return ["clip"]
-        asked = [scheme for scheme in ROTATING if scheme == request.get("scheme")]
-        if SAMPLE not in self.statistics.parts:
-            notes.append("pca and trellis need a row sample, which these statistics lack. Plan from --input for them.")
-            return ["clip", "means"]
-        if (widest := widest_rotation(self.fit)) > _WIDE:
-            if not asked:
-                notes.append(f"Rotating {widest:,} features is slow to fit. To try it, add --scheme pca or trellis.")
-            return ["clip", "means", *asked]
-        return list(WIDTHS)
-
-    def _add_forecasts(self, settings: Iterable[Setting], comparison: Comparison, pool: ThreadPoolExecutor) -> None:
-        distinct = {flags_of(setting): setting for setting in settings}
-        refusals: dict[str, str] = {}
-        for flags, future in [(flags, pool.submit(self.forecast, setting)) for flags, setting in distinct.items()]:
-            try:
-                comparison.forecasts.append(future.result())
-            except (ConfigError, DataError) as error:
-                refusals.setdefault(str(error), flags)
-        comparison.notes += [f"No forecast for {flags}: {message}" for message, flags in refusals.items()]
-
-
-def _requested_settings(request: Setting) -> list[Setting]:
-    """The settings that match the user's scheme or size."""
-    if request.keys() == {"bits"}:
-        return [{"scheme": name, **request} for name in WIDTHS if request["bits"] in get_scheme(name).bits]
-    if request.keys() == {"scheme"}:
-        allowed = get_scheme(request["scheme"]).bits
-        return [{**request, "bits": bits} for bits in WIDTHS["clip"] if bits in allowed] or [request]
-    return [{"scheme": "auto", **request}] if request else []
-
-
-def _choose(forecasts: list[Forecast], request: Setting) -> tuple[Forecast | None, str]:
-    """The recommended forecast and the reason for it. `forecasts` are in order of size."""
-    matching = [forecast for forecast in forecasts if request.items() <= forecast.setting.items()]
-    if matching and request.keys() & set(SIZES):
-        return min(matching, key=lambda forecast: forecast.loss), f"the least error under {flags_of(request)}"
-    among = f" of {request['scheme']}" if request and matching else ""
-    target, candidates = request.get("target_error", GOOD_ERROR), matching or forecasts
-    candidates = [forecast for forecast in candidates if forecast.bytes_per_row <= request.get("bytes_per_row", np.inf)]
-    for forecast in candidates:
-        if forecast.loss <= target:
-            return forecast, f"the smallest setting{among} with an error of at most {target:g}"
-    return min(candidates, key=lambda forecast: forecast.loss, default=None), f"the least error{among} in the table"

@@ -3,43 +3,64 @@
 import json
 import os
 import tempfile
-from dataclasses import asdict
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from ...quantization.base.options import FitOptions, Options
-from ...quantization.errors import ConfigError
+from ...quantization.errors import ConfigError, FeatpackError
 from ...quantization.scheme import get_scheme
 from ...storage import Output
 from ...storage.filesystems import files
+from ...storage.filesystems.buckets import using
 from ...storage.output.folder import OutputTable
 from ...storage.output.manifest import DEFAULT_TABLE, MANIFEST
+from ...storage.tools.describe import describe_columns
 from ..config.job import Config, TableConfig
 from ..config.runner import RunnerOptions
 from ..driver import run_fit
 from ..planning.reuse import COLUMN_OPTIONS, merge_statistics
-from .forecaster import SIZES, Forecaster, options_for, setting_of
+from .candidates import forecast_candidates
+from .forecaster import SIZES, Forecast, Forecaster, options_for, setting_of
+from .held_out import HeldOutSummary, measure, searchable_columns
+from .probe.scoring import one_blas_thread
+from .probe.target import Task
+from .recommendation import recommend
+from .sampling import read_sample
 
 _FIT_KEYS = frozenset(FitOptions.model_fields)
 _Tables = dict[str, TableConfig]
 
 
-def preview(config: Config, *, progress: bool = False) -> dict[str, Any]:
+@dataclass(frozen=True)
+class ProbeOptions:
+    """Whether to try the settings on a sample of the input, and the probe's task if the user states it."""
+
+    enabled: bool = True
+    task: Task | None = None
+
+
+def preview(config: Config, probing: ProbeOptions, *, progress: bool = False) -> dict[str, Any]:
     """Each table's forecasts under `tables`, and under `config` a config with the chosen settings."""
     tables = config.table_configs()
     if config.append or any(table.fit for table in tables.values()):
         raise ConfigError("--fit and --append keep an earlier fit, which leaves nothing to plan. Leave them out.")
     for table in tables.values():
-        get_scheme(table.scheme)  # A misspelt name must not cost a pass over the data.
+        scheme = get_scheme(table.scheme)  # A misspelt name must not cost a pass over the data.
+        if table.goal == "model" and "goal" not in scheme.accepts:
+            raise ConfigError(f"the {scheme.name} scheme does not use --goal. Leave one of them out.")
     if all(table.statistics for table in tables.values()):
-        return _forecast(_with_earlier_options(tables), config)
+        return _forecast(_with_earlier_options(tables), config, probing)
     if config.output:
         _run_pass_1(tables, config, config.output, progress)
-        return _forecast({name: table.replace(statistics=[config.output]) for name, table in tables.items()}, config)
+        tables = {name: table.replace(statistics=[config.output]) for name, table in tables.items()}
+        return _forecast(tables, config, probing)
     if config.runner and not config.runner.lower().startswith("direct"):
         raise ConfigError(f"--runner {config.runner} needs --output, a folder that its workers can reach.")
     with tempfile.TemporaryDirectory(prefix="featpack-plan-") as scratch:
         _run_pass_1(tables, config, scratch, progress)
-        return _forecast(tables, config, scratch)
+        return _forecast(tables, config, probing, scratch)
 
 
 def _explicit_options(options: Options) -> dict[str, Any]:
@@ -73,12 +94,11 @@ def _with_earlier_options(tables: _Tables) -> _Tables:
         tables = dict.fromkeys(_open(tables[DEFAULT_TABLE].statistics[0]).manifest.tables, tables[DEFAULT_TABLE])
     joined = {}
     for name, table in tables.items():
-        outputs = [_open(folder) for folder in table.statistics]
-        origins = [output.table(name if len(output.manifest.tables) > 1 else None) for output in outputs]
+        origins = [_origin(_open(folder), name) for folder in table.statistics]
         jobs = [job for origin in origins for job in _earlier_configs(origin)]
         inputs = list(dict.fromkeys(path for job in jobs for path in job.input))
         earlier = _explicit_options(jobs[0].without(*_FIT_KEYS, "fit").replace(input=inputs))
-        fitted = _explicit_options(origins[0].fit().fit_options.without("scheme", *SIZES))
+        fitted = _explicit_options(origins[0].fit().fit_options.without("scheme", "goal", *SIZES))
         joined[name] = TableConfig(
             **{key: value for key, value in earlier.items() if value} | fitted | _explicit_options(table)
         )
@@ -91,6 +111,10 @@ def _open(folder: str) -> Output:
     return Output(folder)
 
 
+def _origin(output: Output, table: str) -> OutputTable:
+    return output.table(table if len(output.manifest.tables) > 1 else None)
+
+
 def _earlier_configs(table: OutputTable) -> list[TableConfig]:
     """The table's options in each job that added to it."""
     output = table.output
@@ -99,28 +123,77 @@ def _earlier_configs(table: OutputTable) -> list[TableConfig]:
     return [tables.get(table.name) or tables[DEFAULT_TABLE] for tables in jobs]
 
 
-def _forecast(tables: _Tables, config: Config, scratch: str | None = None) -> dict[str, Any]:
+def _forecast(tables: _Tables, config: Config, probing: ProbeOptions, scratch: str | None = None) -> dict[str, Any]:
     described, chosen = {}, {}
-    for name, table in tables.items():
-        saved = merge_statistics(name, [scratch] if scratch else table.statistics)
-        fit, options = next(iter(saved.fits.values())), table.subset(FitOptions)
-        forecaster = Forecaster(saved.statistics, fit, options)
-        comparison = forecaster.compare(setting_of(options), config.workers or min(os.cpu_count() or 1, 4))
-        if not comparison.forecasts and comparison.notes:
-            raise ConfigError(comparison.notes[-1])
-        options = options_for(options, comparison.choice.setting) if comparison.choice else options
-        chosen[name] = _explicit_options(table.without(*_FIT_KEYS)) | _explicit_options(options)
-        described[name] = {
-            "rows": saved.statistics.rows,
-            "features": fit.layout.width,
-            "sparse": [feature.name for feature in fit.sparse],
-            "float32_bytes": forecaster.float32_bytes,
-            "settings": [
-                asdict(forecast) | {"chosen": forecast is comparison.choice} for forecast in comparison.forecasts
-            ],
-            "reason": comparison.reason if comparison.choice else None,
-            "notes": comparison.notes,
-        }
+    with ThreadPoolExecutor(config.workers or min(os.cpu_count() or 1, 4)) as pool, using(config.access):
+        for name, table in tables.items():
+            folders = [scratch] if scratch else table.statistics
+            described[name], options = _plan_table(name, table, folders, probing, pool)
+            chosen[name] = _explicit_options(table.without(*_FIT_KEYS)) | _explicit_options(options)
     # Beam's options may hold secrets.
     runner = config.model_dump(include=RunnerOptions.model_fields.keys() - {"beam", "verbose"}, exclude_unset=True)
     return {"tables": described, "config": _config_keys(chosen) | runner}
+
+
+def _plan_table(
+    name: str, table: TableConfig, folders: list[str], probing: ProbeOptions, pool: Executor
+) -> tuple[dict[str, Any], FitOptions]:
+    """The table's description, and the fit options of its chosen setting. `folders` hold its statistics."""
+    saved, options = merge_statistics(name, folders), table.subset(FitOptions)
+    fit, request = next(iter(saved.fits.values())), setting_of(options)
+    forecaster = Forecaster(saved.statistics, fit, options)
+    candidates = forecast_candidates(forecaster, request, pool)
+    if not candidates.forecasts and candidates.notes:
+        raise ConfigError(candidates.notes[-1])
+    held_out = HeldOutSummary()
+    if probing.enabled and candidates.forecasts:
+        held_out = _measure(candidates.forecasts, forecaster, table, files.absolute(folders[0]), probing.task, pool)
+    choice, reason = recommend(candidates.forecasts, request, held_out.probe)
+    description = {
+        "rows": saved.statistics.rows,
+        "features": fit.layout.width,
+        "sparse": [feature.name for feature in fit.sparse],
+        **describe_columns(_origin(_open(folders[0]), name), fit),
+        "float32_bytes": forecaster.float32_bytes,
+        "probe": {"label": table.label, **asdict(held_out.probe)} if held_out.probe else None,
+        "recall_rows": held_out.searched_rows,
+        "settings": [asdict(forecast) | {"chosen": forecast is choice} for forecast in candidates.forecasts],
+        "reason": reason if choice else None,
+        "notes": candidates.notes + held_out.notes,
+    }
+    return description, options_for(options, choice.setting) if choice else options
+
+
+def _measure(
+    forecasts: list[Forecast],
+    forecaster: Forecaster,
+    table: TableConfig,
+    output: str,
+    task: Task | None,
+    pool: Executor,
+) -> HeldOutSummary:
+    """Measure the forecasts on a sample of the input, or say why not."""
+    layout, notes = forecaster.fit.layout, []
+    if not layout.width:
+        return HeldOutSummary(notes=["No probe: it does not see sparse features."] if table.label else [])
+    if not table.label:
+        notes.append("To see what a model loses under each setting, name its --label.")
+    elif table.label == table.id:
+        notes.append("No probe: the label is the id.")
+        table = table.without("label")
+    if not (table.label or searchable_columns(layout)):
+        return HeldOutSummary(notes=notes)
+    wanted = " or ".join(["probe"] * bool(table.label) + ["recall"] * bool(searchable_columns(layout)))
+    try:
+        if not table.input:
+            raise ConfigError("the statistics do not say where it is")
+        sample = read_sample(table, forecaster.fit, output)
+    except (FeatpackError, OSError) as error:
+        reason = str(error).removeprefix("--input ").rstrip(".")
+        return HeldOutSummary(notes=[f"No {wanted} without the input ({reason}). If it has moved, add --input."])
+    if table.label and sample.labels is None:
+        notes.append(f"No probe: the input has no column {table.label!r}.")
+    with one_blas_thread() if table.label else nullcontext():
+        summary = measure(forecasts, forecaster, sample, task, pool)
+    summary.notes += notes
+    return summary

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -15,18 +14,8 @@ from featpack.quantization.quality.score import table_error
 from featpack.quantization.statistics.sample import sample_size
 from featpack.storage import Output
 from support.data import write_shards
+from support.plans import chosen, plan
 from support.report import graph, packed, shop, words
-
-
-def plan(capsys, *arguments, status=0):
-    capsys.readouterr()
-    assert run_command(["plan", *map(str, arguments), "--json"]) == status
-    return json.loads(capsys.readouterr().out)
-
-
-def chosen(result, table="default"):
-    (own,) = (own for own in result["tables"][table]["settings"] if own["chosen"])
-    return own
 
 
 def measured(output):
@@ -72,7 +61,7 @@ def test_the_printed_config_runs_without_pass_1(tmp_path, capsys):
 
 
 def test_an_earlier_output_stands_in_for_the_input(earlier, capsys):
-    result = plan(capsys, earlier)
+    result = plan(capsys, earlier, "--no-probe")
     table = result["tables"]["default"]
     (same,) = (own for own in table["settings"] if own["setting"] == {"scheme": "clip", "bits": 4})
     assert same["packed_bytes"] == 2000 * Output(earlier).table().entry.bytes_per_row
@@ -80,18 +69,19 @@ def test_an_earlier_output_stands_in_for_the_input(earlier, capsys):
     assert "row sample" in table["notes"][0]
     assert result["config"].items() >= {"id": "id", "raw": ["flag"], "statistics": [str(earlier)]}.items()
     assert result["config"]["input"] == [str(earlier.parent / "in")]
-    assert plan(capsys, "--statistics", earlier) == result
+    assert plan(capsys, "--statistics", earlier, "--no-probe") == result
 
 
-def test_marks_and_choice(earlier, capsys):
-    result = plan(capsys, earlier)
+def test_marks_and_choice_without_a_probe(earlier, capsys):
+    result = plan(capsys, earlier, "--no-probe")
     points = [(own["packed_bytes"], own["held_out_error"]) for own in result["tables"]["default"]["settings"]]
     beaten = [any(b <= size and e <= error and (b, e) != (size, error) for b, e in points) for size, error in points]
     marked = {p for p, own in zip(points, result["tables"]["default"]["settings"], strict=True) if own["unbeaten"]}
     assert any(beaten) and marked == {point for point, lost in zip(points, beaten, strict=True) if not lost}
     assert chosen(result)["packed_bytes"] == min(size for size, error in points if error <= 0.01)
-    assert chosen(plan(capsys, earlier, "--bits", 5))["setting"] == {"scheme": "means", "bits": 5}
-    assert chosen(plan(capsys, earlier, "--scheme", "clip"))["setting"]["scheme"] == "clip"
+    five_bits = plan(capsys, earlier, "--no-probe", "--goal", "error", "--bits", 5)
+    assert chosen(five_bits)["setting"] == {"scheme": "means", "bits": 5}
+    assert chosen(plan(capsys, earlier, "--no-probe", "--scheme", "clip"))["setting"]["scheme"] == "clip"
 
 
 def test_a_setting_out_of_reach_is_a_note_and_keeps_the_statistics(tmp_path, capsys):
@@ -102,13 +92,16 @@ def test_a_setting_out_of_reach_is_a_note_and_keeps_the_statistics(tmp_path, cap
 
 
 def test_a_graph(tmp_path, capsys):
-    (tmp_path / "graph.yaml").write_text(yaml.safe_dump({"tables": graph(tmp_path), "bits": 2, "workers": 1}))
+    tables = graph(tmp_path)
+    write_shards(tmp_path / "nodes", shop(900))
+    (tmp_path / "graph.yaml").write_text(yaml.safe_dump({"tables": tables, "bits": 2, "workers": 1}))
     result = plan(capsys, tmp_path / "graph.yaml", "--output", tmp_path / "plan")
-    assert result["tables"]["links"]["settings"] == []
+    assert result["tables"]["links"]["settings"] == result["tables"]["links"]["left_out_columns"] == []
+    assert result["tables"]["nodes"]["probe"]["classes"] == 3
     manifest = run(Config(**result["config"], output=tmp_path / "out"))
     assert manifest.tables["nodes"].bytes_per_row == chosen(result, "nodes")["bytes_per_row"]
     assert manifest.tables["links"].rows == 50
-    assert plan(capsys, tmp_path / "out", "--bits", 1)["config"]["tables"]["links"]["src"] == "src"
+    assert plan(capsys, tmp_path / "out", "--bits", 1, "--no-probe")["config"]["tables"]["links"]["src"] == "src"
 
 
 def test_sparse_features_alone_and_no_output(tmp_path, capsys):
@@ -137,7 +130,7 @@ def test_an_embeddings_constant_dimension_does_not_swamp_the_error():
 def test_neither_command_imports_beam_for_an_earlier_output(earlier):
     code = (
         "import sys; from featpack.pipeline.cli import run_command as go\n"
-        "assert go(['plan', sys.argv[1]]) == go(['report', sys.argv[1]]) == 0\n"
-        "assert not {'apache_beam', 'torch'} & set(sys.modules)"
+        "assert go(['plan', sys.argv[1], '--no-probe']) == go(['report', sys.argv[1]]) == 0\n"
+        "assert not {'apache_beam', 'torch', 'sklearn'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, earlier], check=True, capture_output=True)
