@@ -15,7 +15,7 @@ from ..table.fit import Fit
 from ..table.roles import TableSpec
 from ..table.sparse import sparse_stats
 from .codec_quality import CodecQuality
-from .feature_warnings import feature_warnings
+from .feature_warnings import feature_warnings, timestamp_advice
 from .quality import Baseline, Quality, QualityWarning, SparseQuality
 
 # The error under a reused fit has risen once it is this many times the expected one, and above it by this much.
@@ -82,7 +82,7 @@ def assess(
         sparse=sparse,
         baseline=dense.baseline,
         warnings=warnings,
-        advice=[] if baseline else _goal_advice(spec, fit, statistics),
+        advice=[] if baseline else _goal_advice(spec, fit, statistics) + timestamp_advice(assessed),
     )
 
 

@@ -18,8 +18,8 @@ _SATURATED_SHARE = 0.25
 _UNIX_SECONDS = (9.46e8, 2.53e9)
 
 _GROWING = (
-    "If it grows with time, as a timestamp does, pack an age or a time of day instead, keep it as float32 with --raw, "
-    "or pass it through with --keep."
+    "If a feature grows with time, as a timestamp does, pack an age or a time of day instead, or leave it unquantized "
+    "with --raw, or pass it through as a column."
 )
 _MESSAGES = {
     "all_missing": "Every value is missing in {features}. Leave such a column out with --drop.",
@@ -35,8 +35,6 @@ _MESSAGES = {
     "coarse": "Many scattered extreme values blur the statistics of {features}. Clean them, or use --raw.",
     "saturated": "Many values lie beyond the fitted range, and so decode to one value, in {features}. "
     f"{_GROWING} Otherwise fit again on recent rows.",
-    "timestamp": "The values look like Unix times in {features}. Under this fit, all later times will decode to one "
-    f"value. {_GROWING}",
     "drift": "The distribution differs from that of the fit's rows in {features}. If the change is lasting, fit again. "
     "--max-clipped and --max-error make a job stop when a change costs precision.",
 }
@@ -75,6 +73,13 @@ def feature_warnings(features: list[AssessedFeature]) -> list[QualityWarning]:
     ]
 
 
+def timestamp_advice(features: list[AssessedFeature]) -> list[str]:
+    """Advice on the quantized features that look like Unix times, which outgrow any fit."""
+    names = [each.quality.name for each in features if each.quality.bits != 32 and _looks_like_unix_time(each.values)]
+    text = f"The values of {listing(names)} look like Unix times. Under this fit, later ones will decode to one value."
+    return [f"{text} {_GROWING}"] * bool(names)
+
+
 def _remedies(feature: AssessedFeature) -> str:
     if feature.is_ranked:
         return "--raw"
@@ -100,8 +105,6 @@ def _problems(feature: AssessedFeature) -> Iterator[tuple[str, str]]:
     if feature.baseline and (share := _saturated_share(quality, values, feature.baseline)):
         yield "saturated", f"{share:.0%}"
         return  # That explains the feature's error and its collapse to one code.
-    if not feature.baseline and _looks_like_unix_time(values):
-        yield "timestamp", ""
     if quality.outliers:
         yield "outliers", f"{quality.outliers:,}"
     elif quality.bits and quality.deviation and (quality.error or 0) - (quality.cast_nmse or 0) > 0.9:

@@ -48,7 +48,7 @@ def _describe_table(table: OutputTable, run_name: str | None) -> dict[str, Any]:
         if run.name == run_name:
             quality = table.read_quality(run)
             named_run["run"] = run.model_dump(include={"name", "rows", "replaced_rows"})
-            named_run["run"] |= quality.model_dump(include=_ERRORS)
+            named_run["run"] |= {"nmse": quality.nmse} | quality.model_dump(include={"scaled_nmse"}, exclude_none=True)
     return {
         "table": table.name,
         "packed": bool(entry.runs),
