@@ -4,12 +4,13 @@ import json
 import os
 import tempfile
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ...quantization.base.layout import match_names
 from ...quantization.base.options import FitOptions, Options
-from ...quantization.errors import ConfigError, FeatpackError
+from ...quantization.errors import ConfigError, FeatpackError, listing
 from ...quantization.scheme import get_scheme
 from ...storage import Output
 from ...storage.filesystems import files
@@ -95,6 +96,7 @@ def _with_earlier_options(tables: _Tables) -> _Tables:
     joined = {}
     for name, table in tables.items():
         origins = [_origin(_open(folder), name) for folder in table.statistics]
+        _check_features(table.features, origins[0])
         jobs = [job for origin in origins for job in _earlier_configs(origin)]
         inputs = list(dict.fromkeys(path for job in jobs for path in job.input))
         earlier = _explicit_options(jobs[0].without(*_FIT_KEYS, "fit").replace(input=inputs))
@@ -103,6 +105,19 @@ def _with_earlier_options(tables: _Tables) -> _Tables:
             **{key: value for key, value in earlier.items() if value} | fitted | _explicit_options(table)
         )
     return joined
+
+
+def _check_features(patterns: list[str], origin: OutputTable) -> None:
+    """Statistics cover only the features that they were gathered for."""
+    fit = origin.fit()
+    columns, sparse = list(fit.layout.spans), {feature.name for feature in fit.sparse}
+    with suppress(ConfigError):
+        if not patterns or match_names("--features", [p for p in patterns if p not in sparse], columns) == columns:
+            return
+    raise ConfigError(
+        f"--features differs from the features of {origin.output.folder} ({listing(columns)}). "
+        "To plan for others, give --input in place of that output."
+    )
 
 
 def _open(folder: str) -> Output:

@@ -103,4 +103,5 @@ class Probe:
         """The lead of float32 over a model with these terms, and its standard error from test rows and training."""
         differences = self._reference - terms
         variance = differences.var(ddof=1) / len(differences) + self._refit_variance
-        return float(differences.mean()), float(np.sqrt(variance))
+        one_row = 1 / len(differences)  # Models that agree on every test row may yet differ on the next.
+        return float(differences.mean()), max(float(np.sqrt(variance)), one_row)

@@ -76,6 +76,11 @@ def test_features_are_judged_in_the_scale_that_they_were_fitted_in(earlier, caps
     assert chosen(result)["held_out_error"] > 0.01
 
 
+def test_a_column_that_was_left_out_cannot_be_taken_from_statistics(earlier, capsys):
+    assert "give --input" in plan(capsys, earlier, "--features", "amount,age,visits", status=2)["message"]
+    assert plan(capsys, earlier, "--features", "a*", "--no-probe")["config"]["features"] == ["a*"]
+
+
 def test_the_goal_can_be_ruled_out(earlier, capsys):
     assert "model" not in {name for name, _ in lines(plan(capsys, earlier, "--no-probe", "--goal", "error"))}
     assert "--goal" in plan(capsys, earlier, "--goal", "model", "--scheme", "clip", status=2)["message"]
