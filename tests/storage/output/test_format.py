@@ -71,8 +71,9 @@ def strangers_decoder(folder, name):
         {"bits": 2, "raw": "a", "log_scale": ["emb[0]"], "columns": {"emb[3]": {"bits": 8}}},
         {"scheme": "means", "bytes_per_row": 4, "format": "parquet"},
         {"scheme": "int4", "fill": 0},
+        {"scheme": "means", "goal": "model", "bits": 3},
     ],
-    ids=["clip", "means", "int4"],
+    ids=["clip", "means", "int4", "goal"],
 )
 def test_the_page_is_enough_to_decode_a_new_output(tmp_path, options):
     store = pack(tmp_path, mixed_table()[0], num_shards=2, **options)
