@@ -42,6 +42,7 @@ class FeatureCosts:
         nullable = request.layout.select("--nullable", request.options.nullable)
         self._has_missing_code = self.ranked & (nullable | (self._stats.missing > 0))
         self._names = request.layout.feature_names
+        self._rank_codebooks: dict[tuple[int, int], tuple[Codebook, float]] = {}
         if self._scales:
             self._pin_exact_widths(request)
 
@@ -91,22 +92,26 @@ class FeatureCosts:
 
     def _rank_error(self, values: Distribution, feature: int, bits: int) -> float:
         """The weighted error on the feature's scale, over all rows: a missing value has none."""
-        codes = (1 << bits) - int(self._has_missing_code[feature])
-        if not codes:
+        if self._has_missing_code[feature] and not bits:
             return _NO_CODE_ERROR
         present = values.total / max(values.total + self._stats.missing[feature], 1)
-        return rank_codebook(values, self._scales[feature], codes)[1] * present * self.weights[feature]
+        return self._rank_codebook(values, feature, bits)[1] * present * self.weights[feature]
 
-    def _fit_codebook(self, values: Distribution, feature: int, bits: int) -> Codebook:
-        if self._has_missing_code[feature]:
-            if not bits:
+    def _rank_codebook(self, values: Distribution, feature: int, bits: int) -> tuple[Codebook, float]:
+        if (feature, bits) not in self._rank_codebooks:
+            has_missing_code = bool(self._has_missing_code[feature])
+            if has_missing_code and not bits:
                 raise ConfigError(
                     f"the feature {self._names[feature]!r} needs a bit to mark its missing values, and none is left "
                     "for it. Allow more bits or bytes, or use --fill."
                 )
-            return rank_codebook(values, self._scales[feature], (1 << bits) - 1)[0].with_missing_code()
+            codebook, error = rank_codebook(values, self._scales[feature], (1 << bits) - has_missing_code)
+            self._rank_codebooks[feature, bits] = codebook.with_missing_code() if has_missing_code else codebook, error
+        return self._rank_codebooks[feature, bits]
+
+    def _fit_codebook(self, values: Distribution, feature: int, bits: int) -> Codebook:
         if self.ranked[feature]:
-            return rank_codebook(values, self._scales[feature], 1 << bits)[0]
+            return self._rank_codebook(values, feature, bits)[0]
         if self.settings[feature].log_scale and bits and not is_lossless(values, bits):
             return log_codebook(values, bits)
         return Codebook.fit(values, bits)
