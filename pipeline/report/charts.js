@@ -3,11 +3,10 @@
 
 const theme = getComputedStyle(document.body);
 const color = (name) => theme.getPropertyValue(`--${name}`).trim();
-const SCHEME_COLORS = { clip: color("blue"), means: color("green"), pca: color("purple") };
+const LINE_COLORS = { clip: color("blue"), means: color("green"), pca: color("purple") };
 
 // Plotly reads tags in its labels, so users' text goes in as entities.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const brief = (text) => plain(text.length > 22 ? `${text.slice(0, 21)}…` : text);
 const axis = (title, more) => ({
   title: { text: title, standoff: 6 }, gridcolor: color("line"), zeroline: false, automargin: true, fixedrange: true, ...more,
 });
@@ -58,75 +57,50 @@ function errorAxis(errors, title) {
 }
 
 function curveChart({ curve, current }) {
-  const marked = current.error === null ? [] : [current], all = [...curve, ...marked];
-  const errors = errorAxis(all.map((point) => point.error), "error");
-  const trace = (points, label) => ({
-    x: points.map((point) => point.bytes),
-    y: points.map((point) => errors.place(point.error)),
-    hovertext: points.map((point) => `${label(point)}<br>${point.bytes} bytes, error ${point.error.toPrecision(3)}`),
-    hoverinfo: "text",
-    cliponaxis: false,
-  });
-  const traces = Object.entries(SCHEME_COLORS).map(([scheme, tint]) => {
-    const points = curve.filter((point) => point.scheme === scheme);
+  // Rows that were packed under an earlier fit are new rows themselves.
+  const onNewRows = current.reused ? null : current.held_out_error;
+  const marks = [
+    { name: "this run", error: onNewRows ?? current.error, symbol: "circle-open", size: 16 },
+    { name: "its packed rows", error: current.differs && !current.reused ? current.error : null, symbol: "x-thin-open", size: 8 },
+  ].filter((mark) => mark.error !== null);
+  const errors = errorAxis([...curve.map((point) => point.held_out_error), ...marks.map((mark) => mark.error)], "error on new rows");
+  const hover = (label, bytes, error) => `${plain(label)}<br>${bytes} bytes, error ${error.toPrecision(3)}`;
+  const lines = [...new Set(curve.map((point) => point.line))].map((name) => {
+    const points = curve.filter((point) => point.line === name), own = points[0].own;
+    const tint = own ? color("orange") : LINE_COLORS[name] ?? color("ink");
     return {
-      ...trace(points, (point) => `--scheme ${scheme} --bits ${point.bits}`),
-      name: scheme, mode: "lines+markers+text", line: { color: tint, width: 2 }, text: points.map((point) => point.bits),
-      textposition: scheme === "clip" ? "top right" : "bottom left", textfont: { color: tint, size: 10 },
+      x: points.map((point) => point.bytes),
+      y: points.map((point) => errors.place(point.held_out_error)),
+      hovertext: points.map((point) => hover(point.flags, point.bytes, point.held_out_error)),
+      name: plain(name), mode: "lines+markers", line: { color: tint, width: own ? 3 : 1.5 }, zorder: Number(own),
     };
   });
-  traces.push({
-    ...trace(marked, (point) => plain(point.label)),
-    name: "this run", mode: "markers", marker: { symbol: "circle-open", size: 16, color: color("orange"), line: { width: 3 } },
-  });
-  const most = Math.max(...all.map((point) => point.bytes));
-  return [traces, {
+  const marked = marks.map(({ name, error, symbol, size }) => ({
+    x: [current.bytes], y: [errors.place(error)], hovertext: [hover(name, current.bytes, error)],
+    name, mode: "markers", marker: { symbol, size, color: color("orange"), line: { width: 2.5 } }, zorder: 1,
+  }));
+  return [[...lines, ...marked].map((trace) => ({ ...trace, hoverinfo: "text", cliponaxis: false })), {
     showlegend: true,
-    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
-    xaxis: axis("bytes a row", { range: [0, 1.06 * most] }),
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", itemclick: false, itemdoubleclick: false },
+    xaxis: axis("bytes a row", { range: [0, 1.06 * Math.max(current.bytes, ...curve.map((point) => point.bytes))] }),
     yaxis: errors.axis,
   }];
 }
 
 function driftChart({ drift }) {
-  const features = drift.features.filter((feature) => !feature.nmse.includes(null)).reverse();
-  const errors = errorAxis([...features.flatMap((feature) => feature.nmse), 0.1], "error now");
+  const features = drift.filter((feature) => !feature.error.includes(null)).reverse();
+  const errors = errorAxis([...features.flatMap((feature) => feature.error), 0.1], "error now");
   return [[
     { x: errors.ends, y: errors.ends, mode: "lines", line: { color: color("soft"), width: 1, dash: "dot" }, hoverinfo: "skip" },
     {
-      x: features.map((feature) => errors.place(feature.nmse[0])),
-      y: features.map((feature) => errors.place(feature.nmse[1])),
-      hovertext: features.map((feature) => `${plain(feature.name)}<br>${feature.nmse.join(" → ")}`),
+      x: features.map((feature) => errors.place(feature.error[0])),
+      y: features.map((feature) => errors.place(feature.error[1])),
+      hovertext: features.map((feature) => `${plain(feature.name)}<br>${feature.error.join(" → ")}`),
       hoverinfo: "text",
       mode: "markers",
       marker: { size: 8, opacity: 0.8, color: features.map((feature) => color(feature.drifted ? "orange" : "blue")) },
     },
-  ], { xaxis: { ...errors.axis, title: { text: "error at the fit", standoff: 6 } }, yaxis: errors.axis }];
-}
-
-function classesChart({ classes }) {
-  const panels = [["original", classes.before], ["after packing", classes.after]].filter(([, means]) => means);
-  const reach = Math.max(...classes.before.flat().map(Math.abs));
-  const ticks = (names) => ({ tickvals: names.map((_, index) => index), ticktext: names.map(brief), showgrid: false, tickfont: { size: 10 } });
-  const layout = {
-    margin: { l: 4, r: 4, t: 24, b: 4 },
-    yaxis: axis("", { ...ticks(classes.labels), autorange: "reversed" }),
-    coloraxis: {
-      cmin: -reach, cmax: reach, colorbar: { thickness: 10, outlinewidth: 0 },
-      colorscale: [[0, color("blue")], [0.5, color("paper")], [1, color("orange")]],
-    },
-    annotations: [],
-  };
-  const traces = panels.map(([title, means], index) => {
-    const domain = panels.length > 1 ? [0.51 * index, 0.51 * index + 0.49] : [0, 1], suffix = index ? "2" : "";
-    layout[`xaxis${suffix}`] = axis("", { ...ticks(classes.features), domain, tickangle: -50 });
-    layout.annotations.push({
-      text: `<b>${title}</b>`, x: domain[0], y: 1, xref: "paper", yref: "paper", xanchor: "left", yanchor: "bottom", showarrow: false,
-    });
-    const text = means.map((row, i) => row.map((mean, j) => `${plain(classes.labels[i])}<br>${plain(classes.features[j])}: ${mean}`));
-    return { type: "heatmap", z: means, text, hoverinfo: "text", xaxis: `x${suffix}`, coloraxis: "coloraxis", xgap: 1, ygap: 1 };
-  });
-  return [traces, layout];
+  ], { xaxis: { ...errors.axis, title: { text: "error expected at the fit", standoff: 6 } }, yaxis: errors.axis }];
 }
 
 // With most values in one bar, the others show only on a log scale.
@@ -156,4 +130,4 @@ function histogramChart(histogram) {
   }];
 }
 
-const CHARTS = { curve: curveChart, drift: driftChart, classes: classesChart };
+const CHARTS = { curve: curveChart, drift: driftChart };

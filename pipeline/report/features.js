@@ -1,80 +1,81 @@
-// The table of features. Only one page of it, with its histograms, is ever in the document.
+// The table of features, with a histogram for each feature on its page.
 "use strict";
 
-const PAGE = 12;
-const figure = (value) => (value === 0 ? "0" : value < 1e-4 ? value.toExponential(2) : `${Number(value.toPrecision(3))}`);
-const percent = (value) => (value === 0 ? "0" : value < 1e-4 ? "<0.01%" : `${(100 * value).toFixed(2)}%`);
-const COLUMNS = [
-  { key: "name", title: "Feature", show: String },
-  { key: "bits", title: "Bits", hint: "A rotated or block form has no width for one feature", show: (bits) => (bits === 32 ? "raw" : bits) },
-  { key: "nmse", title: "Error", hint: "Mean squared error over the feature's variance", show: figure },
-  { key: "clipped_share", title: "Clipped", hint: "Values outside the range", show: percent },
-  { key: "missing_share", title: "Missing", hint: "Null or NaN", show: percent },
-  { key: "codes", title: "Codes used", hint: "Levels that some value takes", show: (codes, row) => `${codes} of ${2 ** row.bits}` },
-  { key: "lost_share", title: "Non-zeros lost", hint: "Non-zero values that decode as zero does", show: percent },
-  { key: "kept", title: "Separation kept", hint: "How much of the differences between class means survives", show: percent },
+// A column with `needed` is shown only if that holds for some feature.
+const FEATURE_COLUMNS = [
+  {
+    key: "error", title: "Error", show: (error, { scale }) => figure(error) + (scale ? ` (${scale})` : ""),
+    hint: "Mean squared error over the feature's variance. With (log) or (rank), both are in that scale, in which the feature was fitted.",
+  },
+  {
+    key: "nmse", title: "Plain error", show: figure, needed: (row) => row.scale,
+    hint: "The same in the feature's own units, where a few large values can decide it.",
+  },
+  {
+    key: "held_out_error", title: "On new rows", show: figure, needed: (_, table) => table.differs && !table.reused,
+    hint: "The error to expect on rows that the fit has not seen.",
+  },
+  {
+    key: "bits", title: "Bits", show: (bits) => (bits === 32 ? "raw" : bits),
+    hint: "The width of the feature's code. A rotated or block form has no width for one feature.",
+  },
+  { key: "clipped_share", title: "Clipped", show: percent, hint: "The share of values outside the fitted range." },
+  { key: "missing_share", title: "Missing", show: percent, hint: "The share of values that are null or NaN." },
+  {
+    key: "codes", title: "Codes used", show: (codes, row) => `${codes} of ${2 ** row.bits}`,
+    hint: "The codes that some row takes, counted from the sketch.",
+  },
+  { key: "lost_share", title: "Non-zeros lost", show: percent, hint: "The share of non-zero values that can no longer be told from zero." },
+  {
+    key: "kept", title: "Separation kept", show: percent, needed: (row) => row.kept !== null,
+    hint: "The gaps between class means after packing, as a share of the gaps before. Above 100% they grew, and below 0 they reversed.",
+  },
 ];
 
-function add(parent, tag, properties = {}) {
-  return parent.appendChild(Object.assign(document.createElement(tag), properties));
+function addHistogramValues(details, name, { start, stop, counts, range, levels }) {
+  const width = (stop - start) / counts.length;
+  const digits = Math.min(Math.max(Math.ceil(Math.log10(Math.max(-start, stop) / width)), 0) + 2, 17);
+  const number = (value) => `${Number(value.toPrecision(digits))}`;
+  const notes = [
+    range && `Range: ${range.map(number).join(" to ")}.`,
+    levels.length && `Levels, about: ${levels.map((level) => number(start + (level / 1000) * (stop - start))).join(", ")}.`,
+  ];
+  add(details, "p", { className: "note", textContent: notes.filter(Boolean).join(" ") });
+  const table = add(add(details, "div", { className: "scroll", tabIndex: 0, role: "group", ariaLabel: `Histogram of ${name}` }), "table");
+  const head = add(add(table, "thead"), "tr"), body = add(table, "tbody");
+  for (const title of ["From", "To", "Values"]) add(head, "th", { textContent: title });
+  counts.forEach((values, bar) => {
+    const line = add(body, "tr");
+    for (const text of [number(start + bar * width), number(start + (bar + 1) * width), count(values)]) add(line, "td", { textContent: text });
+  });
 }
 
 function addHistogram(gallery, { name, histogram }) {
   const frame = add(gallery, "figure"), caption = add(frame, "figcaption");
-  const notes = histogram ? [isLopsided(histogram) && "log counts", histogram.beyond && `${histogram.beyond.toLocaleString("en")} off the chart`] : ["no values"];
-  add(caption, "b", { textContent: name, title: name });
+  const notes = histogram ? [isLopsided(histogram) && "log counts", histogram.beyond && `${count(histogram.beyond)} off the chart`] : ["no values"];
+  add(caption, "b", { textContent: name });
   add(caption, "small", { textContent: notes.filter(Boolean).join(", ") });
-  const chart = add(frame, "div", { className: "chart" });
-  if (histogram) drawWhenSeen(chart, () => histogramChart(histogram));
+  const chart = add(frame, "div", { className: "chart", role: "img", ariaLabel: `Histogram of ${name}` });
+  if (!histogram) return;
+  drawWhenSeen(chart, () => histogramChart(histogram));
+  const details = add(frame, "details");
+  add(details, "summary", { textContent: "Values", ariaLabel: `Values of ${name}` });
+  details.addEventListener("toggle", () => addHistogramValues(details, name, histogram), { once: true });
 }
 
-function featureTable(card, features) {
-  const part = (selector) => card.querySelector(selector);
-  const byName = new Intl.Collator("en", { numeric: true }).compare;
-  const worst = Math.max(...features.map((row) => row.nmse ?? 0)) || 1;
-  let sorted = "nmse", sign = -1, first = 0;
-
-  function compare({ [sorted]: a }, { [sorted]: b }) {
-    if (a === null || b === null) return (a === null) - (b === null);
-    return sign * (sorted === "name" ? byName(a, b) : a - b);
-  }
-
-  function show(from) {
-    const wanted = part("input").value.trim().toLowerCase();
-    const found = features.filter((row) => row.name.toLowerCase().includes(wanted)).sort(compare);
-    const page = found.slice((first = from), from + PAGE), count = (number) => number.toLocaleString("en");
-    part(".place").textContent = page.length ? `${count(first + 1)}–${count(first + page.length)} of ${count(found.length)}` : "No match";
-    part(".previous").disabled = first === 0;
-    part(".next").disabled = first + PAGE >= found.length;
-    COLUMNS.forEach(({ key }, index) => (headers[index].ariaSort = key !== sorted ? null : sign > 0 ? "ascending" : "descending"));
-    card.querySelectorAll(".gallery .chart").forEach(discard);
-    part(".gallery").replaceChildren();
-    part("tbody").replaceChildren();
-    for (const row of page) {
-      const line = add(part("tbody"), "tr");
-      line.style.setProperty("--share", (row.nmse ?? 0) / worst);
-      for (const { key, show } of COLUMNS) add(line, "td", { className: key, textContent: row[key] === null ? "–" : show(row[key], row) });
-      addHistogram(part(".gallery"), row);
-    }
-  }
-
-  const headers = COLUMNS.map(({ key, title, hint = "" }) => {
-    const header = add(part("thead tr"), "th", { title: hint });
-    add(header, "button", { textContent: title }).onclick = () => {
-      sign = key === sorted ? -sign : key === "name" ? 1 : -1;
-      sorted = key;
-      show(0);
-    };
-    return header;
+function featureTable(card, { features, current }) {
+  const gallery = card.querySelector(".gallery");
+  const worst = features.reduce((most, row) => Math.max(most, row.error ?? 0), 0) || 1;
+  pagedTable(card, features, {
+    columns: FEATURE_COLUMNS.filter(({ needed }) => !needed || features.some((row) => needed(row, current))),
+    sorted: "error",
+    onPage(rows, lines) {
+      gallery.querySelectorAll(".chart").forEach(discard);
+      gallery.replaceChildren();
+      rows.forEach((row, index) => {
+        lines[index].style.setProperty("--share", (row.error ?? 0) / worst);
+        addHistogram(gallery, row);
+      });
+    },
   });
-  part("input").oninput = () => show(0);
-  part(".previous").onclick = () => show(first - PAGE);
-  part(".next").onclick = () => show(first + PAGE);
-  show(0);
-}
-
-for (const section of document.querySelectorAll("section.table")) {
-  const data = JSON.parse(section.querySelector("script").textContent);
-  for (const element of section.querySelectorAll("[data-chart]")) drawWhenSeen(element, () => CHARTS[element.dataset.chart](data));
-  for (const card of section.querySelectorAll(".features")) featureTable(card, data.features);
 }

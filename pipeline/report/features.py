@@ -13,13 +13,22 @@ _BARS = 48
 # More levels than this would run together, so only their range is drawn.
 _DRAWN_LEVELS = 64
 _TAIL = 0.001
+# Errors this close are the same, as far as a prediction can tell.
+_SAME_ERROR, _EXACT = 0.05, 1e-9
 _UNLIMITED = float(np.finfo(np.float32).max)
-_COLUMNS = ("nmse", "clipped_share", "missing_share", "lost_share")
+_COLUMNS = ("error", "nmse", "clipped_share", "missing_share", "lost_share")
 
 
 def short(value: float | None) -> float | None:
     """Four digits keep the page small. JSON has no NaN."""
     return float(f"{value:.4g}") if value is not None and np.isfinite(value) else None
+
+
+def differs(error: float | None, held_out: float | None) -> bool:
+    """Whether the error on new rows says anything that the error on the packed rows does not."""
+    if error is None or held_out is None:
+        return False
+    return abs(held_out - error) > max(_SAME_ERROR * error, _EXACT)
 
 
 def feature_rows(
@@ -29,13 +38,17 @@ def feature_rows(
     rows = []
     for j, (feature, levels) in enumerate(zip(quality.features, fit.codec.levels(), strict=True)):
         values = statistics.features.distribution(j)
-        distinct = None if levels is None else np.unique(levels).astype(np.float64)
+        distinct = None if levels is None else np.unique(levels[~np.isnan(levels)]).astype(np.float64)
+        missing_code = levels is not None and bool(feature.missing and np.isnan(levels).any())
         rows.append(
             {
                 "name": feature.name,
                 "bits": feature.bits,
+                "scale": feature.scale,
+                # A rotation stores it as float32, where that of a nearly constant dimension underflows to 0.
+                "held_out_error": short(feature.expected_error or (None if feature.error else 0)),
                 **{key: short(getattr(feature, key)) for key in _COLUMNS},
-                "codes": None if distinct is None else codes_used(values, distinct),
+                "codes": None if distinct is None else codes_used(values, distinct) + missing_code,
                 "kept": kept[j] if kept else None,
                 "histogram": histogram(values, distinct, *fit.codec.limits[:, j].tolist()),
             }

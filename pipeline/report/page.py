@@ -1,5 +1,7 @@
 """Putting the page together."""
 
+import re
+from datetime import UTC, datetime
 from importlib.metadata import version
 from importlib.resources import files
 
@@ -10,18 +12,23 @@ from rich.filesize import decimal
 from ...storage import Output
 from .section import section
 
+_SCRIPTS = ("charts.js", "tables.js", "features.js", "drift.js", "page.js")
+_FLAG = re.compile(r"(?<!\S)(--(?:goal|scheme) [a-z]\w*|--bits \d|--bytes-per-row \d+|--[a-z][a-z-]*)")
+
 
 def render_report(output: Output) -> str:
     """The page, with its script, style and chart library inside it."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    environment.filters |= {"size": decimal, "count": "{:,}".format, "figure": _figure, "percent": _percent}
+    environment.filters |= {"size": decimal, "count": "{:,}".format, "signed": "{:+z.2f}".format}
+    environment.filters |= {"figure": _figure, "percent": _percent, "split_at_flags": _FLAG.split}
     return environment.from_string(_asset("page.html.jinja")).render(
         name=output.folder.rpartition("/")[2],
+        now=datetime.now(UTC),
         version=version("featpack"),
         tables=[section(table) for table in output.tables()],
         style=_asset("page.css"),
-        scripts=[get_plotlyjs(), _asset("charts.js"), _asset("features.js")],
+        scripts=[get_plotlyjs(), *map(_asset, _SCRIPTS)],
     )
 
 

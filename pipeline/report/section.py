@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from ...quantization.base.layout import Layout
-from ...quantization.errors import ConfigError, DataError, listing
+from ...quantization.errors import listing
 from ...quantization.levels.allocation import units
-from ...quantization.quality.score import table_error
+from ...quantization.quality.score import scaled_table_error
 from ...storage.output.folder import OutputTable
 from ...storage.output.quality import Quality
-from ..forecast.forecaster import Forecaster, flags_of, setting_of
-from .curve import better_setting, curve
-from .drift import drift
-from .features import feature_rows
+from ..forecast.forecaster import Forecaster, flags_of
+from .advice import advise
+from .backfill import backfilled
+from .curve import curve, own_setting
+from .drift import drift, has_baseline
+from .features import differs, feature_rows
 from .separation import separation
 
 # A feature has lost much at this squared error over variance.
@@ -24,18 +26,37 @@ _MUCH_ERROR = 0.25
 
 def section(table: OutputTable) -> dict[str, Any]:
     """The values that the report's template and charts show for one table."""
-    entry, fit, quality, statistics = table.entry, table.fit(), table.read_quality(), table.statistics()
-    options = fit.fit_options
-    forecaster, setting = Forecaster(statistics, fit, options), {"scheme": options.scheme} | setting_of(options)
-    if fit.layout.width and not quality.measured:
-        quality = _with_predicted_errors(quality, forecaster, setting)
+    entry, fit, statistics = table.entry, table.fit(), table.statistics()
+    quality = backfilled(table.read_quality(), fit, statistics)
+    forecaster = Forecaster(statistics, fit, fit.fit_options)
     runs = [(run, table.read_quality(run)) for run in entry.runs]
     classes, changes = separation(fit, statistics), drift(runs)
     rows = feature_rows(fit, statistics, quality, classes.pop("kept_by_feature") if classes else None)
-    points, sampled = curve(forecaster, [feature.nmse or 0 for feature in quality.features])
-    error = quality.nmse
-    damaged, negligible = _damaged(quality, fit.layout, statistics.source_variance, error or 0)
-    current = {"bytes": entry.bytes_per_row, "error": error, "label": flags_of(setting)}
+    error, held_out = quality.error, _held_out_error(quality, fit.layout, statistics.source_variance)
+    reused = has_baseline(quality) or changes is not None
+    predicted = curve(forecaster, quality, held_out, reused)
+    # Rows that were packed under an earlier fit are new to it, and may fare worse than it expected.
+    on_new_rows = max(error or 0, held_out or 0) if reused else held_out
+    drifted = {name for _, run_quality in runs for name in run_quality.drifted_features()}
+    damaged, negligible = _damaged(quality, fit.layout, statistics.source_variance, drifted)
+    current = {
+        "bytes": entry.bytes_per_row,
+        "error": error,
+        "held_out_error": held_out,
+        "differs": differs(error, held_out),
+        "reused": reused,
+    }
+    points = [
+        {
+            "line": point.line,
+            "own": point.line == predicted.own_line,
+            "flags": flags_of(point.setting),
+            "bytes": point.bytes,
+            "error": point.error,
+            "held_out_error": point.held_out_error,
+        }
+        for point in predicted.points
+    ]
     stored = {field.name for feature in fit.sparse for field in feature.fields(feature.name)}
     sparse_bytes = forecaster.sparse_bytes(fit.sparse[0].bits) if fit.sparse else 0
     notices: dict[str, list[str]] = {}  # Of each kind, the table's warnings, or else the latest run's that has some.
@@ -47,17 +68,20 @@ def section(table: OutputTable) -> dict[str, Any]:
         "entry": entry,
         "rows": quality.rows,
         "width": fit.layout.width,
-        "flags": current["label"],
+        "flags": flags_of(own_setting(fit.fit_options)),
         "measured": quality.measured,
         "error": error,
+        "nmse": quality.nmse,
+        "scales": sorted({feature.scale for feature in quality.features if feature.scale}),
         "negligible": negligible,
         "float32_bytes": forecaster.float32_bytes,
         "packed_bytes": quality.rows * entry.bytes_per_row + sparse_bytes,
         "stored_bytes": sum(shard.bytes for shard in entry.shards),
         "passed": listing((name for name in table.columns if name not in stored), 12),
-        "warnings": [*(changes["warnings"] if changes else ()), *damaged, *chain(*notices.values())],
-        "advice": better_setting(points, entry.bytes_per_row, error),
-        "sampled": sampled,
+        "warnings": [*damaged, *chain(*notices.values())],
+        "job_advice": quality.advice,
+        "advice": advise(table, forecaster, predicted.points, on_new_rows, reused),
+        "curve_notes": predicted.notes,
         "vectors": [
             {
                 "name": name,
@@ -71,37 +95,36 @@ def section(table: OutputTable) -> dict[str, Any]:
             measured.model_dump() | {"bits": fitted.bits}
             for measured, fitted in zip(quality.sparse, fit.sparse, strict=True)
         ],
-        "runs": [{"run": run, "error": run_quality.nmse} for run, run_quality in runs],
+        "runs": [
+            {"run": run, "error": run_quality.error, "drifted": len(run_quality.drifted_features())}
+            for run, run_quality in runs
+        ],
         "classes": classes,
         "drift": changes,
-        "charts": {"features": rows, "curve": points, "current": current, "classes": classes, "drift": changes},
+        "charts": {"features": rows, "curve": points, "current": current, "drift": changes and changes["features"]},
     }
 
 
-def _with_predicted_errors(quality: Quality, forecaster: Forecaster, setting: dict[str, Any]) -> Quality:
-    """A fit with no rows has no error for rotated or block-coded features. A row sample can supply it."""
-    if all(feature.mse is not None for feature in quality.features):
-        return quality
-    try:
-        errors, variance = forecaster.predict(setting).errors, forecaster.statistics.source_variance
-    except (ConfigError, DataError):
-        return quality
-    features = [
-        feature.model_copy(update={"nmse": error / spread if spread else 0.0})
-        for feature, error, spread in zip(quality.features, errors.tolist(), variance.tolist(), strict=True)
-    ]
-    table_nmse = table_error(forecaster.fit.layout, variance, errors)
-    return quality.model_copy(update={"nmse": table_nmse, "features": features})
+def _held_out_error(quality: Quality, layout: Layout, variance: np.ndarray) -> float | None:
+    """`quality.error` on new rows."""
+    if not any(feature.scale for feature in quality.features):
+        return quality.held_out_nmse
+    held_out = np.array([feature.held_out_nmse for feature in quality.features], float)
+    scaled = np.array([feature.scaled_nmse for feature in quality.features], float)
+    return scaled_table_error(layout, variance, held_out * variance, scaled)
 
 
-def _damaged(quality: Quality, layout: Layout, variance: np.ndarray, error: float) -> tuple[list[str], str]:
-    """A warning of the features that fare far worse than their table, and the names of those that only seem to."""
-    limit, damaged, negligible = max(_MUCH_ERROR, 3 * error), [], []
+def _damaged(quality: Quality, layout: Layout, variance: np.ndarray, drifted: set[str]) -> tuple[list[str], str]:
+    """A warning of the features that fare far worse than their table, and the names of those that only seem to.
+
+    More bits would not help a feature that has `drifted`, and the job has its own warning for those.
+    """
+    limit, damaged, negligible = max(_MUCH_ERROR, 3 * (quality.error or 0)), [], []
     weighed = zip(quality.features, variance / units(layout, variance, [None] * layout.width), strict=True)
-    for feature, weight in sorted(weighed, key=lambda pair: -(pair[0].nmse or 0)):
-        if (feature.nmse or 0) * weight > limit:
-            damaged.append(f"{feature.name} ({feature.nmse:.2g})")
-        elif (feature.nmse or 0) > limit and weight < 0.01:
+    for feature, weight in sorted(weighed, key=lambda pair: -(pair[0].error or 0)):
+        if (feature.error or 0) * weight > limit and feature.name not in drifted:
+            damaged.append(f"{feature.name} ({feature.error:.2g})")
+        elif (feature.error or 0) > limit and weight < 0.01:
             negligible.append(feature.name)
     warning = (
         f"The error is far above the table's in {listing(damaged)}. If that matters, give them more bits with "

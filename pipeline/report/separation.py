@@ -12,10 +12,17 @@ from ...storage import Fit
 from .features import short
 
 _DRAWN_CLASSES, _DRAWN_FEATURES = 24, 32
+# A smaller share of the variance between classes is floating-point rounding of equal means.
+_ROUNDING = 1e-14
 
 
 def separation(fit: Fit, statistics: Statistics) -> dict[str, Any] | None:
-    """What survives is 1 less the squared change in the centred class means, over their squared size."""
+    """The class means to show, by feature and class, and the share of the gaps between them that is kept.
+
+    That share is the slope of the centred class means after packing on those before, with classes weighted by their
+    rows. For two classes it is the gap after over the gap before. A gap counts only along its original direction, so
+    that noise cannot pass for separation.
+    """
     classes, damage = statistics.classes, cast(Damage | None, statistics.parts.get("damage"))
     if classes is None or len(classes.labels) < 2 or not fit.layout.width:
         return None
@@ -24,13 +31,14 @@ def separation(fit: Fit, statistics: Statistics) -> dict[str, Any] | None:
     weights = classes.counts / np.maximum(classes.counts.sum(axis=0), 1)
     before = _centred(classes, weights) * (variance > 0) / np.sqrt(unit)
     between = (weights * before**2).sum(axis=0)
-    if not between.any():
+    separates = between > _ROUNDING * variance / unit
+    if not separates.any():
         return None
     largest = np.sort(np.argsort(-classes.rows, kind="stable")[:_DRAWN_CLASSES])
     telling = np.argsort(-between, kind="stable")[:_DRAWN_FEATURES]
 
     def drawn(means: np.ndarray) -> list[list[float]]:
-        return means[np.ix_(largest, telling)].round(3).tolist()
+        return means[np.ix_(largest, telling)].T.round(3).tolist()
 
     result = {
         "count": len(classes.labels),
@@ -38,16 +46,17 @@ def separation(fit: Fit, statistics: Statistics) -> dict[str, Any] | None:
         "features": [fit.feature_names[index] for index in telling],
         "explained": float(between.sum() / (variance / unit).sum()),
         "before": drawn(before),
+        "reach": float(np.abs(before[np.ix_(largest, telling)]).max()) or 1.0,
         "after": None,
         "kept": None,
         "kept_by_feature": None,
     }
     if damage and damage.classes and damage.classes.labels == classes.labels:
         after = _centred(damage.classes, weights) * (variance > 0) / np.sqrt(unit)
-        moved = (weights * (after - before) ** 2).sum(axis=0)
-        kept = (1 - moved / np.where(between > 0, between, np.nan)).clip(0)
+        remaining = (weights * after * before).sum(axis=0)
+        kept = remaining / np.where(separates, between, np.nan)
         result["after"], result["kept_by_feature"] = drawn(after), [short(share) for share in kept]
-        result["kept"] = max(float(1 - moved.sum() / between.sum()), 0)
+        result["kept"] = float(remaining.sum() / between.sum())
     return result
 
 

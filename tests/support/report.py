@@ -1,5 +1,6 @@
 """Outputs and pages for the tests of `featpack plan` and `featpack report`."""
 
+import html
 import json
 import re
 
@@ -65,4 +66,16 @@ def charts(page):
 def prose(page):
     """The page's text outside scripts, with single spaces."""
     body = re.sub(r"<script.*?</script>", "", page.read_text().split("<body>")[1].split("</main>")[0], flags=re.S)
-    return " ".join(re.sub(r"<[^>]+>", " ", body).split())
+    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", body)).split())
+
+
+def by_name(page):
+    """The first table's rows of features, by name."""
+    return {row["name"]: row for row in charts(page)[0]["features"]}
+
+
+def clustered(rows, width=16, seed=0):
+    """Vectors around 60 centres, which a rotation with centroids fits closely."""
+    random = np.random.default_rng(seed)
+    centres = np.random.default_rng(99).normal(size=(60, width))
+    return (centres[random.integers(0, 60, rows)] + 0.2 * random.normal(size=(rows, width))).astype("f4")
