@@ -70,7 +70,9 @@ class CodecQuality:
         for segment in self.codec.segments:
             if isinstance(segment, Rotated):
                 stats = None if self.baseline else self.statistics.features
-                errors[segment.columns] = rotation_errors(segment, stats) + self._cast_errors[segment.columns]
+                held_out = rotation_errors(segment, stats) + self._cast_errors[segment.columns]
+                # The error of an all but constant dimension is too small for the float32 that the fit stores.
+                errors[segment.columns] = np.where(segment.held_out_error > 0, held_out, errors[segment.columns])
         return errors
 
     def features(self) -> list[AssessedFeature]:
