@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--bytes", nargs="+", type=int, help="per row, for the methods that take any size")
     parser.add_argument("--fit-rows", type=int, default=100_000, help="the most rows to fit on in a fetched data set")
     parser.add_argument("--rows", type=int, default=60_000, help="the most rows to use of a Parquet folder")
-    parser.add_argument("--thorough", action="store_true", help="train faiss with its defaults, which is slow")
+    parser.add_argument("--thorough", action="store_true", help="train faiss's quantizers for longer")
     parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB", help="methods to run, such as 'faiss*'")
     parser.add_argument("--skip", nargs="+", default=[], metavar="GLOB", help="methods to leave out")
     args = parser.parse_args()
