@@ -10,6 +10,7 @@ PARTS = {
     "floor": "jobs",
     "pipelines": "jobs",
     "startup": "jobs",
+    "object_store": "stores",
     "codecs": "kernels",
     "gathers": "kernels",
     "trellis": "kernels",

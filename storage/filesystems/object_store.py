@@ -1,4 +1,4 @@
-"""The base of the S3 and Cloud Storage file systems: ranged reads, uploads and a retryable conditional write."""
+"""The base of the S3 and Cloud Storage file systems: reads, uploads and a retryable conditional write."""
 
 import contextlib
 import io
@@ -6,6 +6,7 @@ import os
 import tempfile
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, BinaryIO, cast
 
 import pyarrow as pa
@@ -14,8 +15,8 @@ from ...quantization.errors import ConfigError
 from ..errors import AccessDeniedError, StoreError, StoreUnavailableError
 from . import buckets
 from .files import FileStat, FileSystem
+from .remote_file import RemoteFile
 
-_MIN_READ_AHEAD, _MAX_READ_AHEAD = 2**16, 2**24
 _SPOOLED_BYTES = 2**25
 _SWAP_TRIES = 8
 
@@ -105,7 +106,7 @@ class ObjectStore(FileSystem):
     def open(self, path: str) -> pa.NativeFile:
         if (found := self.stat(path)) is None:
             raise FileNotFoundError(f"there is no file {path}")
-        return pa.PythonFile(_RangeReader(self, found), "r")
+        return RemoteFile.of(found, partial(self.fetch_range, found))
 
     def read(self, path: str) -> bytes:
         return self.fetch(path)[0]
@@ -134,39 +135,3 @@ class ObjectStore(FileSystem):
                 self.put_if(path, content, version)
                 return True
         raise StoreError(f"{path}: the store keeps refusing a conditional write. It may not support them.")
-
-
-class _RangeReader(io.RawIOBase):
-    """A seekable file over ranged requests. The read-ahead doubles for as long as reads are sequential."""
-
-    def __init__(self, store: ObjectStore, file: FileStat) -> None:
-        self._store, self._file = store, file
-        self._position = self._start = 0
-        self._buffer, self._read_ahead = b"", _MIN_READ_AHEAD
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
-        if position < 0:
-            raise OSError(f"{self._file.path} has no byte {position}")
-        self._position = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        first, end = self._position, self._start + len(self._buffer)
-        stop = self._file.size if size < 0 else min(first + size, self._file.size)
-        if first >= stop:
-            return b""
-        if first < self._start or stop > end:
-            sequential = self._start <= first <= end
-            kept = self._buffer[first - self._start :] if sequential else b""
-            self._read_ahead = min(2 * self._read_ahead, _MAX_READ_AHEAD) if sequential else _MIN_READ_AHEAD
-            last = min(max(stop, first + self._read_ahead), self._file.size)
-            self._start, self._buffer = first, kept + self._store.fetch_range(self._file, first + len(kept), last)
-        self._position = stop
-        return self._buffer[first - self._start : stop - self._start]

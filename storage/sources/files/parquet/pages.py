@@ -44,20 +44,30 @@ class Chunk(NamedTuple):
 
 def find_chunks(reader: pq.ParquetFile, group: int, leaves: list[int]) -> list[Chunk]:
     """The chunks of these leaf columns in a row group. Raises `UnsupportedChunkError` for an unknown compression."""
+    metadata, schema, chunks = reader.metadata.row_group(group), reader.schema, []
+    for leaf, byte_range in zip(leaves, chunk_ranges(reader, group, leaves), strict=True):
+        entry, column = metadata.column(leaf), schema.column(leaf)
+        if entry.compression not in _CODECS:
+            raise UnsupportedChunkError
+        levels = column.max_repetition_level, column.max_definition_level
+        chunks.append(Chunk(*byte_range, _CODECS[entry.compression], column.physical_type, entry.num_values, *levels))
+    return chunks
+
+
+def chunk_ranges(reader: pq.ParquetFile, group: int, leaves: list[int]) -> list[tuple[int, int]]:
+    """Where each of these leaf columns' chunks starts and ends. Raises `UnsupportedChunkError` for a damaged footer."""
     # Where a column's footer entry is damaged, `metadata.column` aborts the process. Reading no rows raises instead.
     try:
         next(reader.reader.iter_batches(0, [group], leaves, use_threads=False), None)
     except pa.ArrowInvalid as error:
         raise UnsupportedChunkError from error
-    metadata, schema, chunks = reader.metadata.row_group(group), reader.schema, []
-    for entry, column in ((metadata.column(leaf), schema.column(leaf)) for leaf in leaves):
+    ranges = []
+    for entry in map(reader.metadata.row_group(group).column, leaves):
         start = min(entry.dictionary_page_offset or entry.data_page_offset, entry.data_page_offset)
-        if entry.compression not in _CODECS or min(start, entry.total_compressed_size) < 0:
+        if min(start, entry.total_compressed_size) < 0:
             raise UnsupportedChunkError
-        place = start, start + entry.total_compressed_size, _CODECS[entry.compression]
-        levels = column.max_repetition_level, column.max_definition_level
-        chunks.append(Chunk(*place, column.physical_type, entry.num_values, *levels))
-    return chunks
+        ranges.append((start, start + entry.total_compressed_size))
+    return ranges
 
 
 class PageReader:

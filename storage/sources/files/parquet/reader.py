@@ -1,27 +1,29 @@
 """Parquet input. A piece is a range of rows."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ....base.columns import is_vector, item_type, plain_array
-from ....filesystems import files
+from ....filesystems.remote_file import RemoteFile
 from ...options import InputOptions, Roles
 from ...source import Batch, Piece
 from ..format import TypedFormat, stored_names
 from ..input_file import FilePiece, InputFile
-from .pages import UnsupportedChunkError
+from .pages import UnsupportedChunkError, chunk_ranges
 from .scalars import FLOAT_TYPES, read_scalars, scalar_leaves
 from .vectors import read_vectors, vector_leaves
 
 # Any buffer makes the reader stream pages, instead of loading a whole column chunk. Each column has its own.
-_LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 2**16, 2**26
+_BUFFER_BYTES = 2**16
+# Small row groups in a store are prefetched together, up to about this size.
+_PREFETCH_BYTES = 2**26
 # In a smaller row group, setting up the page reader for vectors or for scalars costs more than it saves.
 _FAST_BYTES, _FAST_ROWS = 2**17, 2**16
 
@@ -42,13 +44,11 @@ class Parquet(TypedFormat):
             return reader.schema_arrow, [piece for piece in pieces if piece.stop > piece.start]
 
     def read(self, piece: FilePiece, columns: list[str], options: InputOptions, batch_rows: int) -> Iterator[Batch]:
-        share = min(max(_REMOTE_BUFFER_BYTES // (len(columns) + 1), _LOCAL_BUFFER_BYTES), 2**23)
-        buffer = share if files.is_remote(piece.fragment.path) else _LOCAL_BUFFER_BYTES
         with piece.fragment.open() as opened:
             reopen = partial(
                 pq.ParquetFile,
                 opened,
-                buffer_size=buffer,
+                buffer_size=_BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
                 arrow_extensions_enabled=False,
@@ -58,8 +58,7 @@ class Parquet(TypedFormat):
             held = dict.fromkeys(stored_names(columns, stored.names))
             chosen = list({name: None for name in columns if name in held} | held)
             try:
-                read_group = partial(_read_row_group, opened, reader, chosen, batch_rows, buffer)
-                for batch in _read_row_range(reader, read_group, row, piece.stop):
+                for batch in _read_row_range(opened, reader, chosen, batch_rows, row, piece.stop):
                     row += len(batch)
                     yield Batch(batch)
             except pa.ArrowInvalid as error:
@@ -67,8 +66,7 @@ class Parquet(TypedFormat):
                     raise
                 # Arrow writes a null in a column of fixed-size lists, but can read it only as a plain list.
                 reader = reopen(metadata=_without_arrow_types(reader.metadata))
-                read_group = partial(_read_row_group, opened, reader, chosen, batch_rows, buffer)
-                for batch in _read_row_range(reader, read_group, row, piece.stop):
+                for batch in _read_row_range(opened, reader, chosen, batch_rows, row, piece.stop):
                     yield Batch(batch.cast(pa.schema(map(stored.field, batch.schema.names))))
 
 
@@ -79,12 +77,12 @@ def _without_arrow_types(metadata: pq.FileMetaData) -> pq.FileMetaData:
 
 
 def _read_row_group(
-    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, window_bytes: int, group: int
+    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, group: int
 ) -> Iterator[pa.RecordBatch]:
     """A row group's batches. If the page reader meets something that it does not support, pyarrow reads the rest."""
     done = 0
     with suppress(UnsupportedChunkError):
-        for batch in _read_pages(file, reader, columns, batch_rows, window_bytes, group):
+        for batch in _read_pages(file, reader, columns, batch_rows, group):
             yield batch
             done += len(batch)
         return
@@ -95,7 +93,7 @@ def _read_row_group(
 
 
 def _read_pages(
-    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, window_bytes: int, group: int
+    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, group: int
 ) -> Iterator[pa.RecordBatch]:
     """Batches whose float columns come from the page reader, and the others from pyarrow."""
     metadata = reader.metadata.row_group(group)
@@ -103,11 +101,11 @@ def _read_pages(
     readers: list[Iterator[list[pa.Array]]] = []
     for name, leaf in vector_leaves(reader, columns).items() if metadata.total_byte_size >= _FAST_BYTES else ():
         names.append(name)
-        readers.append([array] for array in read_vectors(file, reader, group, name, leaf, batch_rows, window_bytes))
+        readers.append([array] for array in read_vectors(file, reader, group, name, leaf, batch_rows, _BUFFER_BYTES))
     for kind in FLOAT_TYPES if metadata.num_rows >= _FAST_ROWS else ():
         if leaves := scalar_leaves(reader, columns, kind):
             names += leaves
-            readers.append(read_scalars(file, reader, group, list(leaves.values()), kind, batch_rows, window_bytes))
+            readers.append(read_scalars(file, reader, group, list(leaves.values()), kind, batch_rows, _BUFFER_BYTES))
     if not readers:
         raise UnsupportedChunkError
     stored, fast = reader.schema_arrow, set(names)
@@ -144,19 +142,43 @@ def _read_with_pyarrow(
 
 
 def _read_row_range(
-    reader: pq.ParquetFile, read_group: Callable[[int], Iterator[pa.RecordBatch]], start: int, stop: int
+    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, start: int, stop: int
 ) -> Iterator[pa.RecordBatch]:
-    end = 0
-    for group in range(reader.num_row_groups):
-        row, end = end, end + reader.metadata.row_group(group).num_rows
-        if end <= start:
-            continue
-        for batch in read_group(group):
-            first, last = max(start - row, 0), min(stop - row, len(batch))
-            if first < last:
-                yield batch if last - first == len(batch) else batch.slice(first, last - first)
-            row += len(batch)
-            if row >= stop:
-                return
-        if row != end:
-            raise pa.ArrowInvalid(f"row group {group} does not have the rows that the footer states")
+    sizes = (reader.metadata.row_group(group).num_rows for group in range(reader.num_row_groups))
+    bounds = list(accumulate(sizes, initial=0))
+    groups = [group for group in range(reader.num_row_groups) if bounds[group + 1] > start and bounds[group] < stop]
+    with closing(_prefetched(file, reader, columns, groups)) as prefetched:
+        for group in prefetched:
+            row = bounds[group]
+            for batch in _read_row_group(file, reader, columns, batch_rows, group):
+                first, last = max(start - row, 0), min(stop - row, len(batch))
+                if first < last:
+                    yield batch if last - first == len(batch) else batch.slice(first, last - first)
+                row += len(batch)
+                if row >= stop:
+                    return
+            if row != bounds[group + 1]:
+                raise pa.ArrowInvalid(f"row group {group} does not have the rows that the footer states")
+
+
+def _prefetched(
+    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], groups: list[int]
+) -> Generator[int, None, None]:
+    """Yields `groups`. In a store, the chunks of `columns` in the current group and some after it are prefetched."""
+    if not isinstance(file, RemoteFile):
+        yield from groups
+        return
+    names = set(columns)
+    leaves = [leaf for leaf, path in enumerate(reader.reader.column_paths) if path[0] in names]
+    pending: list[int] = []
+    ranges: list[tuple[int, int]] = []
+    size = 0
+    for group in groups:
+        pending.append(group)
+        with suppress(UnsupportedChunkError):  # Reading that group reports the damage.
+            ranges += (group_ranges := chunk_ranges(reader, group, leaves))
+            size += sum(stop - start for start, stop in group_ranges)
+        if size >= _PREFETCH_BYTES or group == groups[-1]:
+            with file.prefetching(ranges):
+                yield from pending
+            pending, ranges, size = [], [], 0
