@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -59,9 +60,10 @@ def commit(plan: Plan, receipts: Sequence[Receipt], parts: Parts) -> Manifest:
         )
     publish(plan.output, latest)
     folder.enter("committed")
-    files.parallel_map(
-        folder.delete, [path for receipt in receipts for path in (receipt.summaries, receipt.rejects) if path]
-    )
+    scratch = [path for receipt in receipts for path in (receipt.summaries, receipt.rejects) if path]
+    with suppress(FeatpackError):  # `clean` may have been quicker.
+        scratch += filter(None, (folder.read_fitted(index).summaries for index in range(len(plan.tables))))
+    files.parallel_map(folder.delete, scratch)
     return latest
 
 
