@@ -1,6 +1,7 @@
 """The torch module that decodes packed bytes to floats."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ import torch
 from ..quantization import Codec, ConfigError, PackedShapeError
 from ..quantization.base.serialization import from_bytes, to_bytes
 from ..storage import Fit
+from . import fused
 from .forms import Constants, Decoder
 from .tensors import Fill, device_and_dtype
 
@@ -38,7 +40,7 @@ class Dequantizer(Constants):
         except ValueError:
             raise ConfigError(f"fill must be a number or {codec.width} numbers, not {fill!r}") from None
         self.codec, self.width, self.bytes_per_row = codec, codec.width, codec.bytes_per_row
-        self._recipe = b""
+        self._recipe, self._fused = b"", fused.GuardedDecoder(codec, self.fill)
         self.decoders = torch.nn.ModuleList(Decoder.of(segment) for segment in codec.segments)
         self._spans = [(span.start, span.stop) for span in codec.spans]
         self._masked, self._filled = codec.mask is not None, fill is not None
@@ -49,8 +51,23 @@ class Dequantizer(Constants):
             flag_of[codec.mask.columns] = 1 + np.arange(len(codec.mask.columns))
         self.hold(order=np.argsort(stored), flag_of=flag_of, filler=np.zeros(0) if self.fill is None else self.fill)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy builds the kernel's tables and runs its self-check again, since it may be on another machine."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_fused"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._fused = fused.GuardedDecoder(self.codec, self.fill)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        device = self.get_buffer("order").device
+        super()._apply(fn, recurse)
+        if self.get_buffer("order").device != device:  # Frees the kernel's tables on the device that it left.
+            self._fused = fused.GuardedDecoder(self.codec, self.fill)
+        return self
+
     def forward(self, packed: torch.Tensor) -> torch.Tensor:
-        """Decode rows: with compiled kernels on the CPU, and otherwise with `decode_in_torch`.
+        """Decode rows: with numba kernels on the CPU, a Triton kernel on CUDA, and otherwise with `decode_in_torch`.
 
         Args:
             packed: uint8 `[..., bytes_per_row]`.
@@ -63,13 +80,20 @@ class Dequantizer(Constants):
         """
         self._check(packed)
         if not _in_plain_memory(packed):
-            return self.decode_in_torch(packed)
+            return self._decode_on_device(packed)
         values = torch.empty((*packed.shape[:-1], self.width), dtype=torch.float32, device="cpu")
         self.codec.decode(packed.numpy(), values.numpy())
         return self.finish(values)
 
+    def _decode_on_device(self, packed: torch.Tensor) -> torch.Tensor:
+        if fused.is_eager(packed) and fused.runs_on(packed.device):
+            values = self._fused.decode(packed.unsqueeze(0).flatten(0, -2), None, self.dtype, self.decode_in_torch)
+            if values is not None:
+                return values.view(*packed.shape[:-1], self.width)
+        return self.decode_in_torch(packed)
+
     def decode_in_torch(self, packed: torch.Tensor) -> torch.Tensor:
-        """`forward` in torch operations only, as it runs on an accelerator or under `torch.compile`."""
+        """`forward` in torch operations only, as it runs under `torch.compile` and wherever no kernel applies."""
         self._check(packed)
         rows = packed.unsqueeze(0).flatten(0, -2)
         parts = [decode(rows[:, start:stop]) for decode, (start, stop) in zip(self.decoders, self._spans, strict=True)]
@@ -128,8 +152,5 @@ def fit_dequantizer(fit: Fit, dtype: torch.dtype, fill: Fill) -> Dequantizer:
 
 
 def _in_plain_memory(packed: torch.Tensor) -> bool:
-    """Whether the compiled kernels may read the tensor: it is on the CPU, and nothing is recording operations."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    wrapped = type(packed) is not torch.Tensor or torch._C._functorch.is_functorch_wrapped_tensor(packed)
-    return packed.device.type == "cpu" and not wrapped
+    """Whether the numba kernels may read the tensor."""
+    return fused.is_eager(packed) and packed.device.type == "cpu"

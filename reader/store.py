@@ -19,6 +19,7 @@ from ..storage.access.shapes import Shapes, passed_through, table_shapes
 from ..storage.base.batches import packed_matrix
 from .batches import SparseFeature
 from .dequantizer import Dequantizer, fit_dequantizer
+from .device_gather import fused_gather, is_device_index
 from .tensors import Fill, Values, column_values, device_and_dtype, on_host, whole_number
 from .threads import in_threads
 
@@ -81,6 +82,7 @@ class FeatureStore:
     def _attach(self, matrix: torch.Tensor | None) -> Self:
         self._matrix, self.device = matrix, _CPU if matrix is None else matrix.device
         self._on_cpu, self._decoder = self.device == _CPU, self.dequantizer()
+        self._device_decoders = {self.device: self._decoder}
         return self
 
     def __len__(self) -> int:
@@ -131,7 +133,7 @@ class FeatureStore:
             RowIndexError: A row is negative, out of range or not an integer.
         """
         if not self._on_cpu:
-            return self._decoder(self.packed(rows))
+            return self.gather(rows)
         flat, shape = as_rows(on_host(rows), len(self._rows))
         values = aligned_empty((len(flat), self.codec.width), np.float32)
         if self.threads > 1:
@@ -172,9 +174,33 @@ class FeatureStore:
         gather_bytes(_addresses(matrix, flat), matrix.shape[1], out.numpy())
         return out.view(*shape, matrix.shape[1])
 
+    def gather(self, rows: Any, device: Any = None, *, non_blocking: bool = False) -> torch.Tensor:
+        """Decode rows by position on a device. Only packed bytes cross to it, and it reads a pinned store directly.
+
+        Args:
+            rows: Row numbers of any shape, a slice or a boolean mask.
+            device: Where to decode. By default the store's device, as for `store[rows]`.
+            non_blocking: If `rows` is on that device, do not wait for the Triton kernel's range check. A row out of
+                range then fails a device-side assertion, as in torch's own indexing.
+
+        Returns:
+            `[*rows.shape, features]` of `dtype`, on `device`.
+
+        Raises:
+            RowIndexError: A row is negative, out of range or not an integer.
+        """
+        device = self.device if device is None else torch.empty(0, device=device).device  # "cuda" gets its index.
+        if self._on_cpu and device == _CPU:
+            return self[rows]
+        if device not in self._device_decoders:
+            self._device_decoders[device] = self.dequantizer().to(device)
+        decoder, matrix = self._device_decoders[device], self._matrix
+        values = None if matrix is None else fused_gather(decoder, matrix, rows, device, non_blocking)
+        return decoder(self.packed(rows).to(device, non_blocking=self._on_cpu)) if values is None else values
+
     def _device_rows(self, rows: Any) -> torch.Tensor:
         """Checked row numbers on the device."""
-        if isinstance(rows, torch.Tensor) and rows.device == self.device and rows.dtype in (torch.int32, torch.int64):
+        if is_device_index(rows, self.device):
             if rows.numel() and not rows.is_meta:
                 check_rows(on_host(torch.stack(rows.aminmax())), len(self))
             return rows
