@@ -164,7 +164,7 @@ class Codec(Plain):
             row, column = np.argwhere(invalid)[0]
             problem = (
                 f"the value is missing, and this {self.scheme} fit has no bit to mark that. "
-                "Fit with --fill mean or --fill NUMBER, or, in a scheme with a mask, with --nullable naming the column."
+                "Fit with --fill mean or --fill NUMBER, or, if the scheme takes it, with --nullable naming the column."
             )
             raise BadValueError(int(row), int(column), problem)
         return frozen(x), frozen(np.where(missing, placeholders, x))

@@ -62,7 +62,7 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
 
 
 def _scheme_of(table: dict[str, Any]) -> str:
-    return table["scheme"] + (" for --goal model" if table["goal"] == "model" else "")
+    return table["scheme"] + (" for --goal model" if table["goal"] == "model" and table["feature_names"] else "")
 
 
 def _error(figures: dict[str, Any], plain: str = "nmse") -> float | None:
@@ -86,7 +86,8 @@ def column_lines(table: dict[str, Any]) -> dict[str, str]:
     """The lines that name a table's feature columns and the numeric ones left out, by their headings."""
     lines = {"columns taken": listing(table["feature_columns"], 20)} if table["feature_columns"] else {}
     if table["left_out_columns"]:
-        remedy = "To take them, list all the features you want in --features."
+        remedy = "To take them, list all the features you want in --features"
+        remedy += " of a new fit." if table.get("baseline") else "."
         lines["left out"] = f"{listing(table['left_out_columns'], 20)}. {remedy}"
     return lines
 

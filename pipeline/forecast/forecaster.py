@@ -15,7 +15,7 @@ from ...quantization.rotation.groups import groups_of
 from ...quantization.scheme import get_scheme
 from ...quantization.statistics.table import Statistics
 from ...storage import Fit
-from ...storage.table.sparse import SparseFit, SparseStats
+from ...storage.table.sparse import SparseFit, SparseStats, sparse_bits
 
 Setting = dict[str, Any]
 """A scheme, a goal or both, and at most one of `SIZES`, as a config has them."""
@@ -120,7 +120,7 @@ class Forecaster:
 
     def forecast(self, setting: Setting) -> Forecast:
         """Size and errors under one setting. Raises `ConfigError` or `DataError` if it cannot be fitted."""
-        bits = setting["bits"] if setting.get("bits") in WIDTHS["clip"] else 8
+        bits = sparse_bits(setting.get("bits"))
         result = Forecast(setting, 0, self.sparse_bytes(bits))
         for index, feature in enumerate(self.fit.sparse):
             stats, changes = self._sparse(index), {"bits": bits, "goal": setting.get("goal", "error")}
@@ -137,7 +137,7 @@ class Forecaster:
             result.held_out_error = table_error(self.fit.layout, variance, prediction.held_out_errors)
             if not np.isnan(scaled := prediction.scaled_errors).all():
                 result.scaled_error = scaled_table_error(self.fit.layout, variance, prediction.held_out_errors, scaled)
-            shares = prediction.errors / np.where(variance > 0, variance, np.inf)
+            shares = np.where(np.isnan(scaled), prediction.errors / np.where(variance > 0, variance, np.inf), scaled)
             if shares.any():
                 result.worst_feature, result.worst_error = self.fit.feature_names[shares.argmax()], float(shares.max())
         return result

@@ -164,11 +164,15 @@ def _plan_table(
     if probing.enabled and candidates.forecasts:
         held_out = _measure(candidates.forecasts, forecaster, table, files.absolute(folders[0]), probing.task, pool)
     choice, reason = recommend(candidates.forecasts, request, held_out.probe)
+    columns = describe_columns(_origin(_open(folders[0]), name), fit)
+    columns["left_out_columns"] = [
+        column for column in columns["left_out_columns"] if column not in (table.id, table.label)
+    ]
     description = {
         "rows": saved.statistics.rows,
         "features": fit.layout.width,
         "sparse": [feature.name for feature in fit.sparse],
-        **describe_columns(_origin(_open(folders[0]), name), fit),
+        **columns,
         "float32_bytes": forecaster.float32_bytes,
         "probe": {"label": table.label, **asdict(held_out.probe)} if held_out.probe else None,
         "recall_rows": held_out.searched_rows,

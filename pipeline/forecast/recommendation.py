@@ -64,8 +64,10 @@ def _smallest_for_probe(forecasts: list[Forecast], probe: ProbeSummary, among: s
     best = _best_for_probe([forecast for forecast in good if forecast.packed_bytes == good[0].packed_bytes])
     if sum(_loss(best)) <= limit:
         reason = f"the smallest setting{among} that loses at most {limit:.2g} points of {probe.metric}, noise included"
-        if min(best.recall.values(), default=0) >= GOOD_RECALL:
-            reason += f", and keeps a recall of {GOOD_RECALL:g}"
+        if best.recall:
+            reason += f", and has a recall of at least {GOOD_RECALL:g} or an error of at most {GOOD_ERROR:g}"
+        if best.sparse_error is not None:
+            reason += f", with a sparse error of at most {GOOD_ERROR:g}"
         return best, reason
     return best, (
         f"the smallest setting{among} with {_error_within(best, GOOD_ERROR)}. The probe does not rule it out, "

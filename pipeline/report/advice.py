@@ -12,6 +12,7 @@ from ...quantization.levels.feature_costs import FeatureCosts
 from ...quantization.rotation.groups import SAMPLE
 from ...quantization.scheme import FitRequest
 from ...storage.output.folder import OutputTable
+from ...storage.table.sparse import sparse_bits
 from ..forecast.forecaster import SIZES, WIDTHS, Forecaster, options_for
 from .curve import MAX_ROTATED_OWN, Point, overfits
 
@@ -48,7 +49,7 @@ def advise(
     if held_out_error is None:
         return None
     fit, size = forecaster.fit, table.entry.bytes_per_row
-    points = [point for point in points if all(_sparse_bits(point.options) == sparse.bits for sparse in fit.sparse)]
+    points = [point for point in points if all(sparse_bits(point.options.bits) == sparse.bits for sparse in fit.sparse)]
     points = [point for point in points if not overfits(forecaster, point)]
     closer = [p for p in points if p.bytes <= size and p.held_out_error < _WORTH_SAYING * held_out_error]
     smaller = [p for p in points if p.bytes < size and p.held_out_error <= held_out_error]
@@ -85,10 +86,6 @@ def advise(
         refit=reused,
         leaves_format=scheme if scheme not in (*WIDTHS, "auto", best.options.scheme) else None,
     )
-
-
-def _sparse_bits(options: FitOptions) -> int:
-    return options.bits if options.bits and options.bits in WIDTHS["clip"] else _WIDEST_SPARSE
 
 
 def _auto_is_no_worse(forecaster: Forecaster, best: Point) -> bool:

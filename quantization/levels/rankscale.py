@@ -12,7 +12,11 @@ from .codebooks import Codebook, best_partition, pad_levels
 _KNOTS = 64
 # Zero is common from this share on.
 _COMMON_SHARE = 0.05
-_MIN_SENTINEL_COUNT, _MAX_SENTINELS_PER_END = 4, 3
+# A sentinel occurs at least this often, among this many distinct values at an end.
+_MIN_SENTINEL_COUNT, _SENTINEL_DEPTH = 4, 4
+# A spike is this many times as frequent as its neighbours. From this share on, it needs no gap to be a sentinel.
+_SPIKE_FACTOR, _SPIKE_SHARE = 4, 0.005
+_FEW_VALUES = 16
 # Far more than the scale's spread of 1, so that no class spans such a gap.
 _FORCED_GAP = 100.0
 
@@ -107,16 +111,31 @@ def _forced_starts(values: Distribution, is_zero: np.ndarray, codes: int) -> np.
 
 
 def _sentinels(values: Distribution) -> list[int]:
-    """The bins of repeated values at either end, such as -999, beyond a gap that is wider than the rest's range."""
-    found = []
+    """The bins of repeated values near either end that stand apart, such as -999, -1 or a cap. Most frequent first."""
+    found: set[int] = set()
     for order in (np.arange(len(values)), np.arange(len(values))[::-1]):
-        for taken in range(min(_MAX_SENTINELS_PER_END, len(values) - 2), 0, -1):
-            if values.count[order[:taken]].min() >= _MIN_SENTINEL_COUNT:
-                gap = abs(values.centers[order[taken]] - values.centers[order[taken - 1]])
-                if gap > np.diff(values.where(np.sort(order[taken:])).quantiles([0.01, 0.99]))[0]:
-                    found += order[:taken].tolist()
-                    break
-    return sorted(found, key=lambda index: -values.count[index])
+        for outer in range(min(_SENTINEL_DEPTH, len(values) - 2), 0, -1):
+            repeated = order[:outer][values.count[order[:outer]] >= _MIN_SENTINEL_COUNT]
+            if order[outer - 1] in repeated and _stands_apart(values, order, outer):
+                found.update(repeated.tolist())
+                break
+    return sorted(found, key=lambda index: (-values.count[index], index))
+
+
+def _stands_apart(values: Distribution, order: np.ndarray, outer: int) -> bool:
+    """Whether the first `outer` bins of `order` lie beyond a wide gap, are the only negatives, or end in a spike."""
+    last, rest = order[outer - 1], values.where(np.sort(order[outer:]))
+    gap = abs(values.centers[order[outer]] - values.centers[last])
+    lowest, lower, upper, highest = rest.quantiles([0.01, 0.25, 0.75, 0.99])
+    if gap > highest - lowest:
+        return True
+    if len(rest) <= _FEW_VALUES:  # Among so few, any value may look like a spike.
+        return False
+    if values.centers[last] < 0 <= rest.low[0]:
+        return True
+    others = np.r_[order[: outer - 1], order[outer : outer + _SENTINEL_DEPTH]]
+    is_spike = values.count[last] >= _SPIKE_FACTOR * values.count[others].max()
+    return bool(is_spike and (values.count[last] >= _SPIKE_SHARE * values.total or gap > upper - lower))
 
 
 def _class_starts(positions: np.ndarray, shares: np.ndarray, forced: np.ndarray, codes: int) -> np.ndarray:

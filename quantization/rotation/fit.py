@@ -6,6 +6,7 @@ unless the sample has extra rows, beside which the held-out ones would add littl
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -30,6 +31,8 @@ _MIN_ROWS_BY_CENTROIDS = {1: 0, 16: 128, 256: 1024, 4096: 2048}
 _SHORT_ROW_BYTES = 16
 # A larger or slower design must lower the held-out error to this share.
 _MAX_ERROR_RATIO = 0.99
+# Finding centroids takes most of a fit and does not depend on the size, so the fits of one sample share them.
+_TRIAL_AXES: WeakKeyDictionary[RowSample, dict[tuple[bytes, bool], dict[int, tuple[Axes, float]]]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -70,7 +73,8 @@ class RotationFitter:
         more_rows = beyond_core and covariance.rows * sample.distinct_share > sample.core_rows
         usable = more_rows and not filled and not costs.has_outliers[columns].any()
         self._covariance = covariance if usable else None
-        self._trial_axes_cache: dict[int, tuple[Axes, float]] = {}
+        inputs = b"".join(array.tobytes() for array in (columns, self._placeholder, *self._ranges))
+        self._trial_axes_cache = _TRIAL_AXES.setdefault(sample, {}).setdefault((inputs, bool(usable)), {})
         self._trials: dict[tuple[Design, int], Trial] = {}
 
     def _imputed(self, sample: WeightedRows) -> WeightedRows:

@@ -5,6 +5,7 @@ from typing import cast
 
 import numpy as np
 
+from ...quantization.base.layout import Layout
 from ...quantization.errors import listing
 from ...quantization.quality.damage import Damage
 from ...quantization.quality.goal_advice import features_helped_by_goal
@@ -16,7 +17,7 @@ from ..table.roles import TableSpec
 from ..table.sparse import sparse_stats
 from .codec_quality import CodecQuality
 from .feature_warnings import feature_warnings, timestamp_advice
-from .quality import Baseline, Quality, QualityWarning, SparseQuality
+from .quality import Baseline, FeatureQuality, Quality, QualityWarning, SparseQuality
 
 # The error under a reused fit has risen once it is this many times the expected one, and above it by this much.
 _ERROR_FACTOR, _ERROR_MARGIN = 2, 0.005
@@ -63,20 +64,20 @@ def assess(
     vectors = [column.name for column in layout.columns if column.vector]
     cosines = zip(vectors, damage.cosine_error, damage.cosine_rows, strict=True) if damage else ()
     general = [
-        ("error_rose", _error_note(dense, fit)),
+        ("error_rose", _error_note(dense, layout, features)),
         ("label", _label_note(spec.label, statistics)),
         ("target", _target_note(spec, variances, errors)),
     ]
     for option, name in spec.absent.items():
         general.append(("input", f"The input has no column {name!r}, so these rows were packed without --{option}."))
-    warnings = feature_warnings(assessed)
+    warnings = feature_warnings(assessed, fit.fit_options, {feature.name for feature in fit.sparse})
     warnings += [QualityWarning(kind=kind, features=[], message=note) for kind, note in [*general, *notes] if note]
     return Quality(
         measured=damage is not None,
         rows=statistics.rows,
         nmse=table_error(layout, variances, errors),
         scaled_nmse=scaled_table_error(layout, variances, errors, dense.scaled_errors) if is_scaled else None,
-        held_out_nmse=table_error(layout, variances, dense.held_out_errors),
+        held_out_nmse=table_error(layout, dense.fit_variances, dense.held_out_errors),
         features=features,
         cosine_error={name: float(total / rows) for name, total, rows in cosines if rows},
         sparse=sparse,
@@ -86,14 +87,24 @@ def assess(
     )
 
 
-def _error_note(dense: CodecQuality, fit: Fit) -> str:
-    """A warning if rows under a reused fit lose clearly more than held-out rows of the fit would."""
+def _error_note(dense: CodecQuality, layout: Layout, features: list[FeatureQuality]) -> str:
+    """A warning if rows under a reused fit lose clearly more than held-out rows of the fit would.
+
+    A feature that has not drifted owes any rise to a few extreme values, by chance, unless it shares its codes with
+    other features and none of its values was clipped.
+    """
     if not dense.baseline:
         return ""
-    at_fit = np.array([before.scaled_nmse for before in dense.baseline], float)
-    error = scaled_table_error(fit.layout, dense.variances, dense.errors, dense.scaled_errors)
-    expected = scaled_table_error(fit.layout, dense.variances, dense.held_out_errors, at_fit)
-    if error is None or expected is None or error <= max(_ERROR_FACTOR * expected, expected + _ERROR_MARGIN):
+    at_fit = np.array([before.expected_error for before in dense.baseline], float)
+    now = np.array([feature.error for feature in features], float)
+    is_lasting = [feature.drifted or (feature.bits is None and not feature.clipped) for feature in features]
+    error, expected, lasting = (
+        table_error(layout, dense.fit_variances, shares * dense.fit_variances)
+        for shares in (now, at_fit, np.where(is_lasting, now, at_fit))
+    )
+    if error is None or expected is None or lasting is None:
+        return ""
+    if min(error, lasting) <= max(_ERROR_FACTOR * expected, expected + _ERROR_MARGIN):
         return ""
     return (
         f"The error on these rows is {error:.3g}, against {expected:.3g} on new rows like those of the fit. "
@@ -129,10 +140,14 @@ def _goal_advice(spec: TableSpec, fit: Fit, statistics: Statistics) -> list[str]
     if fit.codec.scheme != "clip" or not fit.layout.width:
         return []
     helped = features_helped_by_goal(fit.codec, fit.layout, options, statistics.features)
-    clip_only = [name for name in ("scheme", "range", "percentiles") if name in options.model_fields_set]
-    change = "add --goal model" + (f" and leave out {listing(f'--{name}' for name in clip_only)}" if clip_only else "")
+    removed = [f"--{name}" for name in ("scheme", "range", "percentiles") if name in options.model_fields_set]
+    removed += ["the ranges in --columns"] * any(each.range or each.percentiles for each in options.columns.values())
+    added = "--goal model"
+    if fit.codec.mask and options.bits in (1, 2):  # So few bits cannot spare a code, but the mask's bytes can.
+        added, removed = f"{added} --bytes-per-row {fit.codec.bytes_per_row}", [*removed, "--bits"]
     text = (
         f"Evenly spaced levels blur the order of the values in {listing(fit.feature_names[j] for j in helped)}. "
-        f"To keep much more of that for a model, in no more bytes, {change}."
+        f"To keep much more of that for a model, in no more bytes, add {added}"
+        + (f" and leave out {listing(removed)}." if removed else ".")
     )
     return [text] * bool(helped)

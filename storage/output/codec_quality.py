@@ -27,6 +27,7 @@ class CodecQuality:
     """Assesses one codec's features: a table's dense ones, or a sparse feature's values.
 
     `variances`, `errors`, `held_out_errors` and `scaled_errors` are arrays `[width]`, the first three in plain units.
+    `held_out_errors` are to be measured against `fit_variances`, those of the fit's rows.
     `logged` is a bool mask of the features that `--log-scale` names.
     """
 
@@ -41,9 +42,11 @@ class CodecQuality:
         statistics, stats = self.statistics, self.statistics.features
         self._damage = cast(Damage | None, statistics.parts.get("damage"))
         self._rules, self._scales = rounding_rules(self.codec), self.profile.scales if self.profile else {}
-        fit_variances = np.array([(before.deviation or 0) ** 2 for before in self.baseline or ()])
+        self.fit_variances = statistics.source_variance
+        if self.baseline:
+            self.fit_variances = np.array([(before.deviation or 0) ** 2 for before in self.baseline])
         # The larger of the two, so that a few rows of nearly one value do not seem to have a huge error.
-        self.variances = np.maximum(statistics.source_variance, fit_variances if self.baseline else 0)
+        self.variances = np.maximum(statistics.source_variance, self.fit_variances)
         self._units = np.where(self.variances > 0, self.variances, np.where(stats.mean != 0, stats.mean**2, 1))
         if self._damage:
             self.errors = self._damage.squared_error / np.maximum(stats.count, 1)
@@ -51,22 +54,24 @@ class CodecQuality:
             self.errors = predict_errors(self.codec, statistics).errors
         self.scaled_errors = scaled_errors(self._rules, self._scales, statistics)
         self._cast_errors = statistics.cast_loss.errors(stats)
-        self.held_out_errors = self._held_out_errors(fit_variances)
+        self.held_out_errors = self._held_out_errors()
+        self._held_out_shares = self.held_out_errors / np.where(self.fit_variances > 0, self.fit_variances, self._units)
         if self.baseline:  # The first release did not record the error on held-out rows.
-            shares = self.held_out_errors / np.where(fit_variances > 0, fit_variances, np.inf)
             self.baseline = [
                 before
                 if before.held_out_nmse is not None
                 else before.model_copy(update={"held_out_nmse": _number(share)})
-                for before, share in zip(self.baseline, shares, strict=True)
+                for before, share in zip(self.baseline, self._held_out_shares, strict=True)
             ]
 
-    def _held_out_errors(self, fit_variances: np.ndarray) -> np.ndarray:
+    def _held_out_errors(self) -> np.ndarray:
         """What the fit would lose on new rows like its own. Only a rotation does better on the rows that it saw."""
         if self.baseline:
-            errors = np.array([before.nmse for before in self.baseline], float) * fit_variances
+            errors = np.array([before.nmse for before in self.baseline], float) * self.fit_variances
         else:
             errors = self.errors.copy()
+        if self.baseline and all(before.held_out_nmse is not None for before in self.baseline):
+            return np.array([before.held_out_nmse for before in self.baseline]) * self.fit_variances
         for segment in self.codec.segments:
             if isinstance(segment, Rotated):
                 stats = None if self.baseline else self.statistics.features
@@ -108,7 +113,7 @@ class CodecQuality:
             nmse=_number(self.errors[j] / self._units[j]),
             scale=None if scale is None else "rank" if isinstance(scale, RankScale) else "log",
             scaled_nmse=_number(self.scaled_errors[j]),
-            held_out_nmse=_number(self.held_out_errors[j] / self._units[j]),
+            held_out_nmse=_number(self._held_out_shares[j]),
             cast_nmse=_number(self._cast_errors[j] / self._units[j]),
             clipped=clipped,
             clipped_share=clipped / max(count + infinite, 1),

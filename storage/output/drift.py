@@ -12,6 +12,7 @@ from .quality import FeatureQuality, Figures, share_changed
 
 # A gap between cumulative shares matters from this size on. Shifting a normal by a quarter of its deviation gives it.
 _NOTABLE_DISTANCE = 0.1
+_NOTABLE_RATIO = 5
 # The chance that unchanged, independent rows fail one kind of test in any feature of a table.
 _FALSE_ALARMS = 1e-3
 
@@ -27,24 +28,26 @@ def judge_drift(
     chance = _FALSE_ALARMS / len(profile.cuts)
     fit_count, fit_zeros = profile.counts[:, index].tolist()
     rows = feature.count + feature.infinite + feature.missing
-    shares = [(baseline.missing_share, profile.rows, feature.missing_share, rows)]
-    if feature.clipped_share > (baseline.clipped_share or 0):
-        shares.append((baseline.clipped_share, fit_count, feature.clipped_share, feature.count + feature.infinite))
-    gaps = []
+    shares, gaps = [(baseline.missing_share or 0, profile.rows, feature.missing_share, rows)], []
     if fit_count and feature.count:
         shares.append((fit_zeros / fit_count, fit_count, feature.zeros / feature.count, feature.count))
         gaps.append(abs(fit_zeros / fit_count - feature.zeros / feature.count))
-    drifted = any(
-        share_changed(before, now) and _is_significant(before, n, now, m, chance)
-        for before, n, now, m in shares
-        if before is not None and n and m
-    )
+    notable = [(old, n, new, m) for old, n, new, m in shares if share_changed(old, new) or _rate_changed(old, new)]
+    clipped_at_fit = baseline.clipped_share or 0
+    if feature.clipped_share > clipped_at_fit and share_changed(clipped_at_fit, feature.clipped_share):
+        notable.append((clipped_at_fit, fit_count, feature.clipped_share, feature.count + feature.infinite))
+    drifted = any(n and m and _is_significant(old, n, new, m, chance) for old, n, new, m in notable)
     if (distance := profile.distance(index, values)) is not None:
         inverse_sizes = 1 / (fit_count - fit_zeros) + 1 / max(feature.count - feature.zeros, 1)
         critical = math.sqrt(math.log(2 / chance) / 2 * inverse_sizes)  # Of the Kolmogorov-Smirnov test.
         drifted |= distance > max(_NOTABLE_DISTANCE, critical)
         gaps.append(distance)
     return max(gaps, default=None), drifted
+
+
+def _rate_changed(first: float, second: float) -> bool:
+    """Whether something rare, or its absence, has become several times more or less frequent."""
+    return any(max(a, b) > _NOTABLE_RATIO * min(a, b) for a, b in ((first, second), (1 - first, 1 - second)))
 
 
 def _is_significant(first: float, n: int, second: float, m: int, chance: float) -> bool:

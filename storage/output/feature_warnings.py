@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...quantization.base.options import FitOptions
 from ...quantization.errors import listing
 from ...quantization.levels.logscale import log_scale_would_help
 from ...quantization.quality.scaled import Rule, rounded
@@ -17,26 +18,28 @@ _SATURATED_SHARE = 0.25
 # The years 2000 to 2050 in seconds since 1970.
 _UNIX_SECONDS = (9.46e8, 2.53e9)
 
+_LOG_SCALE_SCHEMES = ("clip", "means", "pca", "trellis", "auto")
+_REFIT = (
+    " If the change is lasting, fit again. --max-clipped and --max-error make a job stop when a change costs precision."
+)
 _GROWING = (
-    "If a feature grows with time, as a timestamp does, pack an age or a time of day instead, or leave it unquantized "
-    "with --raw, or pass it through as a column."
+    "If a feature grows with time, as a timestamp does, pack an age or a time of day instead, or leave it out of "
+    "--features so that it passes through. If seven digits are enough, --raw works too."
 )
 _MESSAGES = {
     "all_missing": "Every value is missing in {features}. Leave such a column out with --drop.",
     "infinite": "Infinite values saturate in {features}.",
-    "outliers": "Outliers were left out of the range, and saturate, in {features}. If they matter, use {remedies}.",
-    "heavy_tail": "Many small non-zero values share the code of zero in {features}. --goal model would keep them "
-    "apart, and so would --log-scale with clip or means.",
+    "outliers": "Outliers lie beyond the fitted range, and saturate, in {features}. If they matter, {remedies}.",
+    "heavy_tail": "Many small non-zero values share the code of zero in {features}. To keep them apart, {remedies}.",
     "erased": "The error is as large as the variance in {features}. Use another scheme, more bits, or --raw.",
-    "collapsed": "Most values share one code in {features}, because a few far ones set the range. Clean those, or use "
+    "collapsed": "Most values share one code in {features}, because a few far ones set the range. Clean those, or "
     "{remedies}.",
     "cast": "Converting to float32 loses digits that matter in {features}. --raw is float32 too. Subtract an offset "
     "from such a column first, or pass it through instead of making it a feature.",
     "coarse": "Many scattered extreme values blur the statistics of {features}. Clean them, or use --raw.",
     "saturated": "Many values lie beyond the fitted range, and so decode to one value, in {features}. "
-    f"{_GROWING} Otherwise fit again on recent rows.",
-    "drift": "The distribution differs from that of the fit's rows in {features}. If the change is lasting, fit again. "
-    "--max-clipped and --max-error make a job stop when a change costs precision.",
+    f"{_GROWING} Any of these takes a new fit. For other causes, fit again on recent rows.",
+    "drift": "The distribution differs from that of the fit's rows in {features}.{remedies}",
 }
 
 
@@ -55,13 +58,17 @@ class AssessedFeature:
     largest_cast_error: float
 
 
-def feature_warnings(features: list[AssessedFeature]) -> list[QualityWarning]:
-    """One warning for each kind of problem and set of remedies."""
+def feature_warnings(features: list[AssessedFeature], options: FitOptions, sparse: set[str]) -> list[QualityWarning]:
+    """One warning for each kind of problem and set of remedies. `sparse` names the sparse features."""
     groups: dict[tuple[str, str], dict[str, str]] = {}
     for feature in features:
         name = feature.quality.name
         for kind, detail in _problems(feature):
-            remedies = _remedies(feature) if "{remedies}" in _MESSAGES[kind] else ""
+            remedies = ""
+            if kind == "drift":
+                remedies = "" if feature.quality.bits == 32 else _REFIT  # A new fit does nothing for a raw feature.
+            elif "{remedies}" in _MESSAGES[kind]:
+                remedies = _remedies(feature, options, name in sparse)
             groups.setdefault((kind, remedies), {})[name] = f"{name} ({detail})" if detail else name
     return [
         QualityWarning(
@@ -76,14 +83,23 @@ def feature_warnings(features: list[AssessedFeature]) -> list[QualityWarning]:
 def timestamp_advice(features: list[AssessedFeature]) -> list[str]:
     """Advice on the quantized features that look like Unix times, which outgrow any fit."""
     names = [each.quality.name for each in features if each.quality.bits != 32 and _looks_like_unix_time(each.values)]
-    text = f"The values of {listing(names)} look like Unix times. Under this fit, later ones will decode to one value."
+    text = f"The values of {listing(names)} look like Unix times. If they are, later ones will all decode to one value."
     return [f"{text} {_GROWING}"] * bool(names)
 
 
-def _remedies(feature: AssessedFeature) -> str:
-    if feature.is_ranked:
-        return "--raw"
-    return "--goal model or --raw" if feature.is_logged else "--goal model, --log-scale or --raw"
+def _remedies(feature: AssessedFeature, options: FitOptions, is_sparse: bool) -> str:
+    """The options that would keep a feature's small and large values apart, and that this fit would accept."""
+    remedies = []
+    if options.goal != "model":
+        takes_goal = "scheme" not in options.model_fields_set or options.scheme in ("auto", "means")
+        conflicts = ["--scheme"] * (not takes_goal) + ["--target-error"] * bool(options.target_error)
+        conflicts += [f"--{name}" for name in ("range", "percentiles") if name in options.model_fields_set]
+        remedies.append("--goal model" + (f" (without {' or '.join(conflicts)})" if conflicts else ""))
+    if not (feature.is_logged or feature.is_ranked) and (is_sparse or options.scheme in _LOG_SCALE_SCHEMES):
+        remedies.append("--log-scale")
+    remedies.append("more bits" if is_sparse else "--raw")
+    choice = " or ".join(filter(None, [", ".join(remedies[:-1]), remedies[-1]]))
+    return f"make a new fit with {choice}" if feature.baseline else f"use {choice}"
 
 
 def _problems(feature: AssessedFeature) -> Iterator[tuple[str, str]]:

@@ -179,9 +179,14 @@ def dense_fit_options(options: FitOptions, sparse: Sequence[str]) -> FitOptions:
     return options.model_copy(update={"log_scale": [name for name in options.log_scale if name not in sparse]})
 
 
+def sparse_bits(table_bits: int | None) -> int:
+    """The width of sparse values in a table with these `bits`."""
+    return table_bits if table_bits and table_bits in (1, 2, 4) else 8
+
+
 def _value_options(name: str, options: FitOptions) -> tuple[int, FitOptions]:
     """The width and the fit options of a sparse feature's values, from those of its table."""
-    bits = options.bits if options.bits in (1, 2, 4, 8) else 8
+    bits = sparse_bits(options.bits)
     if options.goal == "model":
         return bits, FitOptions(goal="model", columns={"values": ColumnOptions(bits=bits)})
     return bits, FitOptions(bits=bits, log_scale=["values"] if name in options.log_scale else [])

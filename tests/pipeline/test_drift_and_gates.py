@@ -35,9 +35,10 @@ def columns(seed, rows=3000):
 
 @pytest.mark.parametrize("flags", [["--bits", 4], ["--scheme", "pca", "--bits", 4], ["--goal", "model"]], ids=str)
 def test_only_the_changed_features_drift(tmp_path, flags):
-    job(tmp_path, "fit", columns(0), *flags)
+    fitted = job(tmp_path, "fit", columns(0), *flags)
     same = job(tmp_path, "same", columns(1, 8000), "--fit", tmp_path / "fit")
-    assert same["drifted"] == [] and not any("distribution" in warning for warning in same["warnings"])
+    assert same["drifted"] == [] and not any("fit again" in warning for warning in same["warnings"])
+    assert same["held_out_nmse"] == pytest.approx(fitted["held_out_nmse"], rel=0.01)
     assert job(tmp_path, "few", columns(2, 12), "--fit", tmp_path / "same")["drifted"] == []
     new = columns(3)
     changes = {"a": new["a"] / 10, "rare": new["rare"] / 10, "flag": 1.0 * (new["b"] > 101.4)}
@@ -59,6 +60,12 @@ def test_new_rows_under_centroids_are_judged_against_held_out_rows(tmp_path):
     unrelated = np.random.default_rng(0).permuted(x[3000:], axis=0)  # Each dimension keeps its distribution.
     worse = job(tmp_path, "worse", {"x": vectors(unrelated)}, "--fit", tmp_path / "fit")
     assert worse["drifted"] == [] and "on new rows like those of the fit" in worse["warnings"][0]
+
+
+def test_a_rare_feature_that_dies_has_drifted(tmp_path):
+    job(tmp_path, "fit", {"flag": 1.0 * (np.arange(20_000) % 200 == 0)})
+    assert job(tmp_path, "dead", {"flag": np.zeros(20_000)}, "--fit", tmp_path / "fit")["drifted"] == ["flag"]
+    assert job(tmp_path, "few", {"flag": np.zeros(200)}, "--fit", tmp_path / "fit")["drifted"] == []
 
 
 def test_the_values_of_a_sparse_feature_drift(tmp_path):

@@ -30,6 +30,18 @@ def test_no_warning_advises_an_option_that_was_given(tmp_path, flags):
     assert not any(" ".join(flags).removesuffix(" a") in warning for warning in warnings)
 
 
+def test_remedies_suit_the_jobs_options(tmp_path):
+    x = np.abs(normal(1000, 40))
+    x[0] = 1e9
+    table = {"v": vectors(x)}
+    (warning,) = job(tmp_path, table, "--goal", "model", "--scheme", "means", "--bits", 2)["warnings"]
+    assert warning.endswith("use --log-scale or --raw.")
+    (warning,) = job(tmp_path, table, "--fit", tmp_path / "out", name="reused")["warnings"]
+    assert "make a new fit with" in warning
+    (warning,) = job(tmp_path, table, "--scheme", "pca", "--bits", 2, name="pca")["warnings"]
+    assert "--goal model (without --scheme)" in warning
+
+
 def test_only_values_that_decode_as_zeros_do_are_lost(tmp_path):
     people = np.ceil(np.random.default_rng(0).lognormal(7, 0.7, 3000))
     table = {"people": people, "spend": np.where(np.arange(3000) % 3, 0, people)}

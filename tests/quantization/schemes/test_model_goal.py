@@ -49,6 +49,18 @@ def test_flags_categories_zeros_and_sentinels_stay_exact(bits):
             assert (decoded[name] == value).equals(frame[name] == value)
 
 
+@pytest.mark.parametrize("bits", [2, 4])
+@pytest.mark.parametrize(
+    ("sentinel", "share", "stray"),
+    [(-999, 0.02, 5), (-1, 0.001, 5), (-999, 0.001, -1200), (2e6, 0.01, 5), (9e6, 0.001, 5)],
+)
+def test_a_sentinel_keeps_its_own_code_beside_widely_spread_values(sentinel, share, stray, bits):
+    x = np.random.default_rng(0).lognormal(10, 1, 20_000).astype(np.float32)
+    x[: round(share * len(x))], x[-1] = sentinel, stray
+    _, decoded = round_trip(pd.DataFrame({"income": x}), columns={"income": {"bits": bits}})
+    assert np.array_equal(decoded["income"] == sentinel, x == sentinel)
+
+
 def test_order_survives_where_least_squares_erases_it():
     frame = clicks()
     _, decoded = round_trip(frame, bits=4)
