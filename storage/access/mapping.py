@@ -2,8 +2,10 @@
 
 import shutil
 import tempfile
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -54,13 +56,22 @@ class View:
         sentinel = np.array([[2**62, 2**62, 0]])  # Ends every search.
         self.blocks = np.concatenate([*(shards[index].blocks for index in sorted(shards)), sentinel])
         self._shift = max(rows // (16 * len(self.blocks)), 1).bit_length() - 1
-        self._buckets = np.searchsorted(self.blocks[:, 1], np.arange((rows >> self._shift) + 1) << self._shift, "right")
+        self._ends = self.blocks[:, 1].copy()
+        self._buckets = np.searchsorted(self._ends, np.arange((rows >> self._shift) + 1) << self._shift, "right")
         self._rows = rows
 
     def addresses(self, rows: np.ndarray) -> np.ndarray | None:
         """The address of each of the int64 `rows`, or None if one is out of range or in an unmapped shard."""
         out = np.empty(len(rows), np.int64)
         return out if _locate(rows, self._rows, self._buckets, self._shift, self.blocks, self._row_size, out) else None
+
+    def split(self, rows: np.ndarray) -> Iterator[tuple[MappedBatch, np.ndarray]]:
+        """Each batch that holds some of the ascending, mapped `rows`, and their positions in it."""
+        blocks = np.searchsorted(self._ends, rows, "right")
+        positions = rows - self.blocks[blocks, 0]
+        starts = np.flatnonzero(np.diff(blocks, prepend=-1))
+        for block, (start, stop) in zip(blocks[starts].tolist(), pairwise([*starts.tolist(), len(rows)]), strict=True):
+            yield self.batches[block], positions[start:stop]
 
 
 @kernel
@@ -86,7 +97,22 @@ class ShardMap:
     def __init__(self, table: OutputTable, shards: list[Shard], max_mapped: int = MAX_MAPPED) -> None:
         self._table, self._shards, self._max_mapped = table, shards, max_mapped
         self.starts = np.cumsum([0, *(shard.rows for shard in shards)])
-        self.view = View({}, int(self.starts[-1]), table.entry.bytes_per_row)
+        self.view = self._view({})
+        """Mapped shards for a gather to try first. It may lack those that were mapped last."""
+        self._mapped: dict[int, MappedShard] = {}
+        self._mapping_order: deque[int] = deque()
+        self._misses = 0
+
+    def shard(self, index: int) -> MappedShard:
+        """A shard, mapped if need be. Beyond `max_mapped`, the one that was mapped first is released."""
+        if (mapped := self._mapped.get(index)) is None:
+            self._mapped[index] = mapped = self._map(index)
+            self._mapping_order.append(index)
+            if len(self._mapping_order) > self._max_mapped:
+                self._mapped.pop(released := self._mapping_order.popleft(), None)
+                if released in self.view.shards:
+                    self.view = self._view({})
+        return mapped
 
     def groups(self, rows: np.ndarray) -> Iterator[tuple[View, np.ndarray | slice]]:
         """Split valid `rows` into as few groups as `max_mapped` allows. Yields each one's view and positions."""
@@ -103,12 +129,19 @@ class ShardMap:
         view = self.view
         if view.shards.keys() >= set(needed):
             return view
-        shards = {index: view.shards.get(index) or self._map(index) for index in needed}
-        others = [item for item in view.shards.items() if item[0] not in shards]
-        kept = dict(others[max(len(others) + len(shards) - self._max_mapped, 0) :])
-        # A racing thread's view may replace this one. Each is self-contained, so that costs only a remapping.
-        self.view = view = View(kept | shards, int(self.starts[-1]), self._table.entry.bytes_per_row)
-        return view
+        shards = {index: self.shard(index) for index in needed}
+        # Building a view of all mapped shards for each new one would be quadratic. So it waits until views of just
+        # the needed shards have cost as much.
+        self._misses += len(needed)
+        if self._misses < len(self._mapped):
+            return self._view(shards)
+        # A racing thread's view may replace this one. Each is self-contained, so that costs only a later miss.
+        self._misses, mapped = 0, self._mapped.copy()
+        self.view = view = self._view(mapped)
+        return view if mapped.keys() >= shards.keys() else self._view(shards)
+
+    def _view(self, shards: dict[int, MappedShard]) -> View:
+        return View(shards, int(self.starts[-1]), self._table.entry.bytes_per_row)
 
     def _map(self, index: int) -> MappedShard:
         shard, entry = self._shards[index], self._table.entry

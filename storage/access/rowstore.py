@@ -210,11 +210,7 @@ class RowStore:
         order, parts = np.argsort(flat), []
         ascending = flat[order]
         for view, positions in self._map.groups(ascending):
-            group = ascending[positions]
-            bounds = np.searchsorted(group, view.blocks[:-1, :2])
-            for block in np.flatnonzero(bounds[:, 0] < bounds[:, 1]):
-                batch_rows = group[bounds[block, 0] : bounds[block, 1]] - view.blocks[block, 0]
-                parts.append(view.batches[block].select(columns).take(batch_rows))
+            parts += [batch.select(columns).take(part) for batch, part in view.split(ascending[positions])]
         inverse = np.empty_like(order)
         inverse[order] = np.arange(len(order))
         return pa.Table.from_batches(parts, schema).take(inverse)
@@ -228,16 +224,11 @@ class RowStore:
         Yields:
             Views of the mapped shards, or copies if there are more shards than `max_mapped`.
         """
+        fits = len(self.shards) <= self._max_mapped
         for index, shard in enumerate(self.shards):
-            if shard.rows:
-                for view, _ in self._map.groups(self._map.starts[index : index + 1]):
-                    for batch in view.shards[index].batches:
-                        selected = batch.select(columns)
-                        yield (
-                            selected
-                            if len(self.shards) <= self._max_mapped
-                            else selected.take(np.arange(len(selected)))
-                        )
+            for batch in self._map.shard(index).batches if shard.rows else []:
+                selected = batch.select(columns)
+                yield selected if fits else selected.take(np.arange(len(selected)))
 
     def sparse(self, name: str, rows: Any = None) -> SparseRows:
         """Decode a sparse feature.
