@@ -28,6 +28,7 @@ Batch = dict[str, Any]
 # With random access, a fetch need only be large enough to amortize its overhead per shard.
 _FETCH_BYTES = 2**23
 _INDEX_BYTES = 96  # The row numbers and sort orders that a fetch holds for each row.
+_PREFETCH_ROWS = 4096  # Enough requests at once to keep a solid-state disk busy.
 
 
 class PackedDataset(torch.utils.data.IterableDataset):
@@ -199,6 +200,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
             others = self._store.take(self._stored, rows) if self._stored else pa.table({})
         arrays = {name: column_array(others[name], shape) for name, shape in self._shapes.items()}
         others = others.drop_columns(list(arrays))
+        ahead = -(-_PREFETCH_ROWS // self.batch_size) * self.batch_size
         for start in range(0, len(rows), self.batch_size):
             part = slice(start, start + self.batch_size)
             batch: Batch = {}
@@ -208,6 +210,10 @@ class PackedDataset(torch.utils.data.IterableDataset):
             batch |= {name: torch.from_numpy(array[part].copy()) for name, array in arrays.items()}
             if others.num_columns:
                 batch |= self._irregular_columns(others.slice(start, self.batch_size))
+            # Unshuffled rows are a scan, which the kernel reads ahead by itself.
+            if self._store is not None and self.shuffle and start % ahead == 0:
+                first = start + (ahead if start else self.batch_size)
+                self._store.prefetch(rows[first : start + 2 * ahead])
             self._resume.taken += 1
             yield batch
 

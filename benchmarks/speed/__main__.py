@@ -16,6 +16,9 @@ PARTS = {
     "trellis": "kernels",
     "growth": "growth",
     "large_store": "growth",
+    "many_shards": "shards",
+    "cold_gathers": "cold",
+    "cold_epochs": "cold",
     "ten_billion": "paper",
 }
 

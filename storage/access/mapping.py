@@ -1,94 +1,27 @@
-"""Memory-maps a bounded number of shards, and finds the address of any row in them."""
+"""Memory-maps a bounded number of shards, through copies in the cache where they are not local Arrow files."""
 
 import shutil
 import tempfile
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from ...quantization.kernels.jit import kernel
 from ..base.batches import packed_matrix
 from ..filesystems import files
 from ..output.folder import OutputTable
 from ..output.manifest import Shard
 from ..output.shards import Stamp, shard_format
+from .arrow_pages import request_headers
 from .cache import cached_file, copy_name
+from .paging import map_whole, set_readahead
+from .readahead import Readahead
+from .view import MappedBatch, MappedShard, View
 
 # A quarter of Linux's default limit of 65,530 mappings per process, which several stores may share.
 MAX_MAPPED = 16_384
-
-
-class MappedBatch:
-    """A mapped record batch. Each column is validated on first use, because validation reads all of it."""
-
-    def __init__(self, table: OutputTable, shard: Shard, batch: pa.RecordBatch) -> None:
-        self._table, self._shard, self._batch = table, shard, batch
-        self._checked: set[str] = set()
-
-    def select(self, columns: list[str]) -> pa.RecordBatch:
-        """The batch's `columns`. Raises `ShardError` if one is damaged."""
-        if not self._checked.issuperset(columns):
-            self._table.checked(self._shard, self._batch.select(columns))
-            self._checked.update(columns)
-        return self._batch.select(columns)
-
-
-@dataclass
-class MappedShard:
-    """A mapped shard's batches, and the addresses of their packed rows."""
-
-    batches: list[MappedBatch]
-    blocks: np.ndarray
-    """int64 `[batches, 3]`: each batch's first row in the table, the row after its last, and its address."""
-
-
-class View:
-    """An immutable set of mapped shards. They stay mapped while the view is referenced."""
-
-    def __init__(self, shards: dict[int, MappedShard], rows: int, row_size: int) -> None:
-        self.shards, self._row_size = shards, row_size
-        self.batches = [batch for index in sorted(shards) for batch in shards[index].batches]
-        sentinel = np.array([[2**62, 2**62, 0]])  # Ends every search.
-        self.blocks = np.concatenate([*(shards[index].blocks for index in sorted(shards)), sentinel])
-        self._shift = max(rows // (16 * len(self.blocks)), 1).bit_length() - 1
-        self._ends = self.blocks[:, 1].copy()
-        self._buckets = np.searchsorted(self._ends, np.arange((rows >> self._shift) + 1) << self._shift, "right")
-        self._rows = rows
-
-    def addresses(self, rows: np.ndarray) -> np.ndarray | None:
-        """The address of each of the int64 `rows`, or None if one is out of range or in an unmapped shard."""
-        out = np.empty(len(rows), np.int64)
-        return out if _locate(rows, self._rows, self._buckets, self._shift, self.blocks, self._row_size, out) else None
-
-    def split(self, rows: np.ndarray) -> Iterator[tuple[MappedBatch, np.ndarray]]:
-        """Each batch that holds some of the ascending, mapped `rows`, and their positions in it."""
-        blocks = np.searchsorted(self._ends, rows, "right")
-        positions = rows - self.blocks[blocks, 0]
-        starts = np.flatnonzero(np.diff(blocks, prepend=-1))
-        for block, (start, stop) in zip(blocks[starts].tolist(), pairwise([*starts.tolist(), len(rows)]), strict=True):
-            yield self.batches[block], positions[start:stop]
-
-
-@kernel
-def _locate(
-    rows: np.ndarray, total: int, buckets: np.ndarray, shift: int, blocks: np.ndarray, size: int, out: np.ndarray
-) -> bool:
-    for i in range(len(rows)):
-        row = rows[i]
-        if row < 0 or row >= total:
-            return False
-        block = np.uint64(buckets[np.uint64(row >> shift)])
-        while blocks[block, 1] <= row:
-            block += np.uint64(1)
-        if row < blocks[block, 0]:
-            return False
-        out[i] = blocks[block, 2] + (row - blocks[block, 0]) * size
-    return True
 
 
 class ShardMap:
@@ -102,6 +35,7 @@ class ShardMap:
         self._mapped: dict[int, MappedShard] = {}
         self._mapping_order: deque[int] = deque()
         self._misses = 0
+        self.readahead = Readahead(self.starts, table.entry.bytes_per_row)
 
     def shard(self, index: int) -> MappedShard:
         """A shard, mapped if need be. Beyond `max_mapped`, the one that was mapped first is released."""
@@ -110,6 +44,7 @@ class ShardMap:
             self._mapping_order.append(index)
             if len(self._mapping_order) > self._max_mapped:
                 self._mapped.pop(released := self._mapping_order.popleft(), None)
+                self.readahead.forget(released)
                 if released in self.view.shards:
                     self.view = self._view({})
         return mapped
@@ -145,17 +80,26 @@ class ShardMap:
 
     def _map(self, index: int) -> MappedShard:
         shard, entry = self._shards[index], self._table.entry
-        batches = map_file(self._table, shard, _mappable_path(self._table, shard))
+        memory = map_whole(_mappable_path(self._table, shard))
+        batches = _read_headers(self._table, shard, memory)
         ends = self.starts[index] + np.cumsum([0, *map(len, batches)])
         addresses = [packed_matrix(batch, entry.packed_column).ctypes.data for batch in batches]
         mapped = [MappedBatch(self._table, shard, batch) for batch in batches]
-        return MappedShard(mapped, np.column_stack([ends[:-1], ends[1:], np.array(addresses, np.int64)]))
+        return MappedShard(memory, mapped, np.column_stack([ends[:-1], ends[1:], np.array(addresses, np.int64)]))
 
 
 def map_file(table: OutputTable, shard: Shard, path: str) -> list[pa.RecordBatch]:
     """The non-empty batches of an Arrow file that should hold the shard's rows. Their contents are not checked."""
-    with pa.memory_map(path) as file:
-        memory = file.read_buffer()  # Outlives the descriptor.
+    memory = map_whole(path)
+    batches = _read_headers(table, shard, memory)
+    set_readahead(memory, True)
+    return batches
+
+
+def _read_headers(table: OutputTable, shard: Shard, memory: pa.Buffer) -> list[pa.RecordBatch]:
+    """A mapped file's non-empty batches. It reads only their headers from disk, and leaves readahead off."""
+    set_readahead(memory, False)
+    request_headers(memory)
     return [batch for batch in table.read_open(shard, shard_format("arrow"), pa.BufferReader(memory)) if len(batch)]
 
 

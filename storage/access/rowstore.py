@@ -22,6 +22,9 @@ from ..table.sparse import SparseRows
 from .cache import cached_file
 from .ids import IdIndex, as_ids
 from .mapping import MAX_MAPPED, ShardMap, verified_batches
+from .paging import is_cold, request_buffers, request_in_background, request_slices, values_per_request
+from .take import take_columns
+from .view import View
 
 Duplicates = Literal["error", "latest"]
 
@@ -99,7 +102,7 @@ class RowStore:
                 table.locate(shard)
         self._max_mapped = max(max_mapped, 1)
         self._map = ShardMap(table, shards, self._max_mapped)
-        self._rows = int(self._map.starts[-1])
+        self._rows, self._row_size, self._request_rows = int(self._map.starts[-1]), size, values_per_request(size)
 
     def __getstate__(self) -> tuple[Any, ...]:
         location = self.table.output.folder, self.table.name
@@ -124,16 +127,51 @@ class RowStore:
         """Call `read(addresses, part of out)` while the rows' shards are mapped."""
         view = self._map.view
         if (addresses := view.addresses(rows)) is not None:
-            read(addresses, out)
+            self._read(view, rows, addresses, out, read)
             return
         check_rows(rows, self._rows)
         for view, positions in self._map.groups(rows):
-            addresses = view.addresses(frozen(rows[positions]))
+            group = frozen(rows[positions])
+            addresses = view.addresses(group)
             assert addresses is not None
             part = out[positions]
-            read(addresses, part)
+            self._read(view, group, addresses, part, read)
             if not isinstance(positions, slice):
                 out[positions] = part
+
+    def _read(
+        self,
+        view: View,
+        rows: np.ndarray,
+        addresses: np.ndarray,
+        out: np.ndarray,
+        read: Callable[[np.ndarray, np.ndarray], object],
+    ) -> None:
+        if len(rows) > self._request_rows:
+            for part in request_slices(len(rows), self._row_size):
+                self._read(view, rows[part], addresses[part], out[part], read)
+            return
+        self._map.readahead.prepare(view, rows, addresses)
+        read(addresses, out)
+
+    def prefetch(self, rows: Any) -> None:
+        """Start reading packed rows from disk in the background, if they are not in the page cache.
+
+        Args:
+            rows: Row numbers of any shape, a slice or a boolean mask. Only the first 128 MiB of pages are read.
+
+        Raises:
+            RowIndexError: A row is negative, out of range or not an integer.
+        """
+        flat, _ = as_rows(rows, self._rows)
+        check_rows(flat, self._rows)
+        flat, view = flat[: self._request_rows], self._map.view
+        if (addresses := view.addresses(flat)) is None:
+            view, positions = next(self._map.groups(flat))
+            addresses = view.addresses(frozen(flat[positions]))
+            assert addresses is not None
+        if is_cold(addresses, self._row_size):
+            request_in_background(addresses, self._row_size, view)
 
     def decode(self, rows: Any, out: np.ndarray | None = None) -> np.ndarray:
         """Decode rows to floats.
@@ -207,13 +245,7 @@ class RowStore:
             return pa.Table.from_batches(list(self.batches(columns)), schema)
         flat, _ = as_rows(rows, self._rows)
         check_rows(flat, self._rows)
-        order, parts = np.argsort(flat), []
-        ascending = flat[order]
-        for view, positions in self._map.groups(ascending):
-            parts += [batch.select(columns).take(part) for batch, part in view.split(ascending[positions])]
-        inverse = np.empty_like(order)
-        inverse[order] = np.arange(len(order))
-        return pa.Table.from_batches(parts, schema).take(inverse)
+        return take_columns(self._map, schema, flat)
 
     def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
         """Iterate over all rows in order.
@@ -228,6 +260,7 @@ class RowStore:
         for index, shard in enumerate(self.shards):
             for batch in self._map.shard(index).batches if shard.rows else []:
                 selected = batch.select(columns)
+                request_buffers(selected.columns)
                 yield selected if fits else selected.take(np.arange(len(selected)))
 
     def sparse(self, name: str, rows: Any = None) -> SparseRows:

@@ -5,7 +5,7 @@ null, since they have NaN.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import cast
 
@@ -17,8 +17,7 @@ from ..filesystems import files
 from ..output.folder import OutputTable
 from ..table.fit import Fit
 from .cache import cached_file
-from .mapping import verified_batches
-from .rowstore import RowStore
+from .mapping import map_file, verified_batches
 
 Shapes = dict[str, list[int]]
 """For each regular column the shape of one row's value: `[]`, or `[length]` for a list."""
@@ -69,8 +68,15 @@ def table_shapes(table: OutputTable, columns: list[str]) -> Shapes:
     if not to_scan:
         return shapes
     if table.entry.format == "arrow" and not files.is_remote(table.output.folder):
-        return shapes | common_shapes(map(regular_shapes, RowStore(table.output, table.name).batches(to_scan)))
+        return shapes | common_shapes(map(regular_shapes, _mapped_batches(table, to_scan)))
     return shapes | _cached_shapes(table, to_scan)
+
+
+def _mapped_batches(table: OutputTable, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    """A scalar column's header tells whether it has nulls, so its values are never read from disk."""
+    for shard in table.entry.shards:
+        for batch in map_file(table, shard, table.locate(shard)) if shard.rows else []:
+            yield table.checked(shard, batch.select(columns))
 
 
 def _cached_shapes(table: OutputTable, columns: list[str]) -> Shapes:

@@ -87,10 +87,15 @@ def for_parquet(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
+def has_offsets(kind: pa.DataType) -> bool:
+    """Whether `check_contents` reads the whole of a column of this type."""
+    return bool(_TYPES.is_nested(kind) or kind.num_buffers > 2)
+
+
 def check_contents(batch: pa.RecordBatch) -> None:
     """Raise `ArrowInvalid` for offsets that point astray or text that is not UTF-8. Using either would crash."""
     for name, array in zip(batch.schema.names, batch.columns, strict=True):
-        if _TYPES.is_nested(array.type) or array.type.num_buffers > 2:
+        if has_offsets(array.type):
             try:
                 array.validate(full=True)
             except pa.ArrowException as error:

@@ -5,7 +5,8 @@ import pytest
 
 from featpack.reader import PackedDataset
 from featpack.storage import RowStore
-from featpack.storage.access.mapping import ShardMap, View
+from featpack.storage.access.mapping import ShardMap
+from featpack.storage.access.view import View
 from support.jobs import pack
 
 SHARDS, ROWS = 100, 200
