@@ -18,16 +18,21 @@ from numba.core import cgutils, types
 
 from ...quantization.kernels.jit import I32, I64, frozen, intrinsic, kernel, touch
 
+if sys.platform == "linux":
+    import resource
+
 PAGE = mmap.PAGESIZE
 _IS_LINUX = sys.platform == "linux"
 _MADV_NORMAL, _MADV_RANDOM, _MADV_WILLNEED = 0, 1, 3
-_RUSAGE_THREAD, _RUSAGE_WORDS, _RU_MAJFLT = 1, 18, 9
+_CLOCK_MONOTONIC = 1
 # Linux cuts each request to the device's readahead size, which is this by default.
 _REQUEST_BYTES = 2**17
 # A gather larger than memory would evict its first pages before it read them.
 _MAX_UNREAD_BYTES = 2**27
 # A gather whose sample is all in memory has few missing pages, and waits for each of them in turn.
-_FIRST_SAMPLES, _SAMPLE_EVERY, _MAX_SAMPLES = 4, 128, 64
+_SAMPLE_EVERY, _GROUP_SIZE, _MAX_GROUPS = 256, 4, 16
+_STALL_NANOSECONDS = 4000  # Several times what a group takes from memory, and less than one read from any disk.
+_thread = threading.local()
 
 
 def map_whole(path: str) -> pa.Buffer:
@@ -48,13 +53,22 @@ def is_cold(addresses: np.ndarray, size: int) -> bool:
     """Whether a sample of the mapped values of `size` bytes at `addresses` had to be read from disk.
 
     It counts page faults, since `mincore` reports every page as present for a file that the user may not write.
+    Asking for the count costs a tenth of a small gather, so only a sample that was slow does. Any major fault since
+    the last count makes that sample cold, which at worst costs one needless request.
     """
-    return _IS_LINUX and _sample_faults(addresses, size)
+    if not (_IS_LINUX and _sample_stalls(addresses, size, True)):
+        return False
+    counted = getattr(_thread, "faults", None)
+    if (faults := major_faults()) == counted:  # The page was cached, and only had to be mapped. Try the others.
+        _sample_stalls(addresses, size, False)
+        faults = major_faults()
+    _thread.faults = faults
+    return faults != counted
 
 
 def major_faults() -> int:
     """How many page faults of this thread have waited for a disk."""
-    return _thread_faults() if _IS_LINUX else 0
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_majflt if _IS_LINUX else 0
 
 
 def values_per_request(size: int) -> int:
@@ -111,20 +125,16 @@ def _madvise(_: Any, address: Any, size: Any, advice: Any) -> Any:
 
 
 @intrinsic
-def _ru_majflt(_: Any) -> Any:
+def _nanoseconds(_: Any) -> Any:
+    """The monotonic clock, which takes no system call."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        usage = cgutils.alloca_once(builder, I64, _RUSAGE_WORDS)
-        count = builder.gep(usage, [I32(_RU_MAJFLT)])
-        builder.store(I64(0), count)
-        _call_libc(builder, "getrusage", [I32(_RUSAGE_THREAD), usage])
-        return builder.load(count)
+        timespec = cgutils.alloca_once(builder, I64, 2)
+        _call_libc(builder, "clock_gettime", [I32(_CLOCK_MONOTONIC), timespec])
+        seconds, nanoseconds = (builder.load(builder.gep(timespec, [I32(word)])) for word in range(2))
+        return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
 
     return types.int64(), generate
-
-
-@kernel
-def _thread_faults() -> int:
-    return _ru_majflt()
 
 
 @kernel
@@ -151,19 +161,21 @@ def _request_ranges(starts: np.ndarray, stops: np.ndarray) -> None:
 
 
 @kernel
-def _sample_faults(addresses: np.ndarray, size: int) -> bool:
+def _sample_stalls(addresses: np.ndarray, size: int, stop_early: bool) -> bool:
+    """Load a sample of the values, and tell whether a group of loads took as long as a page fault."""
     count = len(addresses)
     if count == 0 or size == 0:
         return False
     # Values within one page gain nothing from advice. Those that start a page are sampled, so that a scan is noticed.
     if count * size < PAGE and (addresses[0] - 1) // PAGE == (addresses[-1] + size - 1) // PAGE:
         return False
-    before = _ru_majflt()
-    for part in range(min(count, _FIRST_SAMPLES)):
-        touch(addresses[count - 1 - part * count // min(count, _FIRST_SAMPLES)] + size - 1)
-    if count > _FIRST_SAMPLES * _SAMPLE_EVERY:
-        if _ru_majflt() != before:  # Each fault waits for the disk, so a cold gather stops early.
-            return True
-        for i in range(0, count, max(_SAMPLE_EVERY, count // _MAX_SAMPLES)):
-            touch(addresses[i])
-    return _ru_majflt() != before
+    groups = min(count // (_GROUP_SIZE * _SAMPLE_EVERY) + 1, _MAX_GROUPS)
+    stalled, start = False, _nanoseconds()
+    for group in range(groups):
+        for sample in range(group, groups * _GROUP_SIZE, groups):  # Each group is spread over the whole gather.
+            touch(addresses[count - 1 - sample * count // (groups * _GROUP_SIZE)] + size - 1)
+        stop = _nanoseconds()
+        stalled, start = stalled or stop - start > _STALL_NANOSECONDS, stop
+        if stalled and stop_early:
+            break
+    return stalled
