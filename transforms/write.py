@@ -16,6 +16,7 @@ from ..quantization.errors import BadValueError
 from ..quantization.quality.damage import Damage
 from ..quantization.scheme import scheme_names
 from ..quantization.statistics.table import Statistics
+from ..storage.base.consecutive import ConsecutiveIds
 from ..storage.filesystems import files
 from ..storage.job.folder import STAGED_SUFFIX, JobFile, Receipt, new_attempt
 from ..storage.job.plan import Plan
@@ -100,6 +101,7 @@ def _pack(plan: Plan, unit: int, fit: Fit, gather: bool) -> tuple[Receipt, Stati
     if spec.edges:
         extras = [name for name in extras if name not in (spec.edges.src, spec.edges.dst)]
     written = passed_bytes = 0
+    ids = ConsecutiveIds()
     with ExitStack() as stack:
         reject_sinks: list[BinaryIO] = []
 
@@ -119,6 +121,8 @@ def _pack(plan: Plan, unit: int, fit: Fit, gather: bool) -> tuple[Receipt, Stati
                 batch = columns.batch(rows)
                 writer.write_batch(batch)
                 written, passed_bytes = written + len(batch), passed_bytes + batch.select(extras).nbytes
+                if spec.id:
+                    ids.add(batch.column(spec.id))
                 meter.add(rows)
                 if collector:
                     collector.add(rows)
@@ -128,7 +132,14 @@ def _pack(plan: Plan, unit: int, fit: Fit, gather: bool) -> tuple[Receipt, Stati
         rejected=reader.rejected,
         empty_rows=reader.empty_rows,
         passed_bytes=passed_bytes,
-        shard=Shard(path=path, rows=written, bytes=sink.size, checksum=sink.hasher.hexdigest(), tag=stamp.tag),
+        shard=Shard(
+            path=path,
+            rows=written,
+            bytes=sink.size,
+            checksum=sink.hasher.hexdigest(),
+            tag=stamp.tag,
+            first_id=ids.first,
+        ),
         rejects=rejects if reader.rejected else None,
         summaries=name_of(JobFile.UNIT_SUMMARIES),
     )

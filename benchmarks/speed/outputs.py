@@ -56,8 +56,9 @@ def _replace_shards(folder: Path, count: int, shard_rows: int, ids: str) -> None
         with path.open("wb") as sink, table.format.writer(sink, schema, Stamp(entry.fit_id, tag)) as writer:
             for batch in rows.to_batches(batch_rows(WIDTH)):
                 writer.write_batch(batch)
+        first_id = index * shard_rows if ids == "consecutive" else None
         size, checksum = path.stat().st_size, file_checksum(str(path))
-        shards.append(Shard(path=path.name, rows=shard_rows, bytes=size, checksum=checksum, tag=tag))
+        shards.append(Shard(path=path.name, rows=shard_rows, bytes=size, checksum=checksum, tag=tag, first_id=first_id))
     entry.runs[0].shards = shards
     table.output.manifest.rows = entry.rows = entry.runs[0].rows = count * shard_rows
     (folder / "manifest.json").write_bytes(table.output.manifest.to_bytes())

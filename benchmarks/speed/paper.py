@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Iterator
 
 from featpack.storage import Output
-from featpack.storage.access.ids import integer_index_bytes
+from featpack.storage.access.id_table import integer_index_bytes
 
 from .inputs import dataset, repeated
 from .measure import OUTPUT, Figure, featpack, run_once
@@ -26,4 +26,4 @@ def ten_billion(rows: int, repeats: int) -> Iterator[Figure]:
     yield Figure("GB shuffled", units * summary / 1e9, "", f"at most {summary / 1e6:.1f} MB a unit, and no rows")
     yield Figure("Summaries in each merge", units**0.5, "", "two levels, for every block of 128 features")
     yield Figure("MB of manifest", manifest / 1e6, "", f"{manifest / units:.0f} bytes a shard")
-    yield Figure("GB of id index", integer_index_bytes(ROWS) / 1e9, "", "integer ids")
+    yield Figure("GB of id index", integer_index_bytes(ROWS) / 1e9, "", "integer ids; none if they are consecutive")

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..filesystems.files import LOCK_SUFFIX, FileStat, checksum, filesystem, is_remote
 from ..output.folder import Output
 from ..output.manifest import Shard
+from .index_plan import plan_index, plan_single_table
 
 CACHE_FOLDER = ".cache"
 _ENTRY = re.compile(r"([0-9a-f]{16}\.(?:ids|shapes|shard))(\.tmp)?")
@@ -58,17 +59,18 @@ def cached_file(output: str, name: str, build: Callable[[Path], None], usable: C
 
 
 def remove_stale(output: Output, committed: float, dry_run: bool) -> list[FileStat]:
-    """Remove partial files, copies of unlisted shards, and indexes older than the manifest's `committed` time."""
+    """Remove partial files, copies of unlisted shards, and unused indexes older than the manifest's `committed`."""
     from filelock import FileLock, Timeout
 
     copies = {copy_name(shard, table.fit_id) for table in output.manifest.tables.values() for shard in table.shards}
-    removed = []
+    plans = [plan(table) for table in output.manifest.tables.values() for plan in (plan_index, plan_single_table)]
+    in_use, removed = copies | {part.name for plan in plans for part in plan.parts}, []
     for folder in map(str, cache_folders(output.folder)):
         for file in list(filesystem(folder).walk(folder)):
             if not (match := _ENTRY.fullmatch(file.path.removeprefix(f"{folder}/"))):
                 continue
             name, is_partial = match.groups()
-            if is_partial or (name not in copies if name.endswith(".shard") else file.modified < committed):
+            if is_partial or (name not in in_use and (name.endswith(".shard") or file.modified < committed)):
                 with contextlib.suppress(Timeout), FileLock(f"{folder}/{name}{LOCK_SUFFIX}", timeout=0):
                     removed.append(file)
                     if not dry_run:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
@@ -19,8 +19,11 @@ from ..filesystems import files
 from ..output.folder import Output, OutputTable
 from ..output.manifest import Shard
 from ..table.sparse import SparseRows
-from .cache import cached_file
-from .ids import IdIndex, as_ids
+from .cache import cached_file, cached_paths
+from .id_keys import as_ids
+from .id_table import IdTable
+from .ids import IdIndex
+from .index_plan import plan_index, plan_single_table
 from .mapping import MAX_MAPPED, ShardMap, verified_batches
 from .paging import is_cold, request_buffers, request_in_background, request_slices, values_per_request
 from .take import take_columns
@@ -291,20 +294,32 @@ class RowStore:
 
     @property
     def index_name(self) -> str:
-        """The file name of the id index in the cache. It changes whenever the shards do."""
-        return f"{files.checksum(f'{shards_digest(self.shards)} {self.id_column}'.encode())}.ids"
+        """The name under which the cache may hold the file of `build_index`. It changes whenever the shards do."""
+        return plan_single_table(self.table.entry).parts[0].name
 
     def build_index(self, path: Path) -> None:
-        """Write the id index to `path`, verifying the shards that it reads."""
-        shards = (verified_batches(self.table, shard, [self.id_column], cache=True) for shard in self.shards)
-        ids = (batch.column(0) for batches in shards for batch in batches)
-        IdIndex.build(path, ids, self._rows, self.schema.field(self.id_column).type)
+        """Write the index of all ids to `path` as one file, verifying the shards that it reads."""
+
+        def obtain(name: str, write: Callable[[Path], None]) -> Path:
+            write(path)
+            return path
+
+        IdIndex.open(plan_single_table(self.table.entry), self.schema.field(self.id_column).type, self._ids, obtain)
+
+    def _ids(self, shard: Shard) -> Iterator[pa.Array]:
+        return (batch.column(0) for batch in verified_batches(self.table, shard, [self.id_column], cache=True))
 
     @cached_property
     def index(self) -> IdIndex:
-        """The id index. The first use loads it from the cache, or builds it there."""
-        path = cached_file(self.table.output.folder, self.index_name, self.build_index, IdIndex.is_whole)
-        return IdIndex(path, self.schema.field(self.id_column).type)
+        """The id index. The first use loads its files from the cache, and builds there those that are absent."""
+        folder, kind = self.table.output.folder, self.schema.field(self.id_column).type
+        plan = plan_index(self.table.entry)
+        if plan.parts and any(cached_paths(folder, self.index_name, IdTable.is_whole)):
+            plan = plan_single_table(self.table.entry)
+        if plan.consecutive and self.take([self.id_column], [0]).column(0)[0].as_py() != plan.consecutive.start:
+            first = next(shard for shard in self.shards if shard.rows)
+            raise self.table.damaged(first, f"does not start with the id {first.first_id} that the manifest lists")
+        return IdIndex.open(plan, kind, self._ids, partial(cached_file, folder, usable=IdTable.is_whole))
 
     def check_unique(self, index: IdIndex) -> None:
         """Raise `DuplicateIdError` if `index` holds an id more than once."""

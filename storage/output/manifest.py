@@ -36,6 +36,8 @@ class Shard(Record):
     """Also stored in the shard, so that one of the same size cannot take its place unnoticed."""
     staged: RelativePath | None = None
     """Where the file lies until it is moved to `path`, just after the commit."""
+    first_id: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    """The first row's id, if the shard's ids are known to be integers that count up by one."""
 
 
 class Run(Record):

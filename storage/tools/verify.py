@@ -3,7 +3,8 @@
 import contextlib
 import tempfile
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ import pyarrow.compute as pc
 from ...quantization.errors import BadValueError, ConfigError, DataError
 from ..access.cache import cached_paths, copy_name
 from ..access.edges import check_edges
+from ..access.id_table import IdTable
 from ..access.ids import IdIndex
+from ..access.index_plan import IndexPlan, plan_index, plan_single_table
 from ..access.mapping import is_arrow_file, map_file
 from ..access.rowstore import RowStore
 from ..access.streaming import RowStream
 from ..base.batches import bad_value_message
 from ..base.columns import is_vector, plain_array
+from ..base.consecutive import ConsecutiveIds
 from ..errors import ShardError
 from ..filesystems import files
 from ..output.folder import Output, OutputTable
@@ -89,19 +93,47 @@ def _check_rows(table: OutputTable, allow_duplicates: bool, faults: list[str]) -
         for path in cached_paths(table.output.folder, copy_name(shard, entry.fit_id), is_arrow_file):
             if not _is_true_copy(table, shard, path):
                 faults.append(_discard(path, f"copy of {table.output.path(shard.path)}"))
-    batches = filter(len, table.all_batches([entry.id] if entry.id else []))
     if not entry.id:
-        for _ in batches:
+        for _ in table.all_batches([]):
             pass
         return
-    with tempfile.TemporaryDirectory() as folder:
-        fresh, kind = Path(folder, "ids"), store.schema.field(entry.id).type
-        IdIndex.build(fresh, (batch.column(0) for batch in batches), entry.rows, kind)
-        for path in cached_paths(table.output.folder, store.index_name, IdIndex.is_whole):
+    plan, single_table = plan_index(entry), plan_single_table(entry)
+    indexed = {shard.path for part in plan.parts for shard in part.shards}
+    for shard in entry.shards:
+        if shard.path not in indexed:
+            for _ in _ids(table, shard):
+                pass
+    if plan != single_table and any(cached_paths(table.output.folder, store.index_name, IdTable.is_whole)):
+        with _fresh_index(table, single_table, faults):
+            pass
+    with _fresh_index(table, plan, faults) as index:
+        if not allow_duplicates:
+            store.check_unique(index)
+
+
+def _ids(table: OutputTable, shard: Shard) -> Iterator[pa.Array]:
+    """A shard's ids. Raises `ShardError` at the end unless they count up from its `first_id`, if it has one."""
+    consecutive = ConsecutiveIds()
+    for batch in filter(len, table.batches(shard, [str(table.entry.id)])):
+        consecutive.add(batch.column(0))
+        yield batch.column(0)
+    if shard.first_id not in (None, consecutive.first):
+        raise table.damaged(shard, f"does not have the consecutive ids from {shard.first_id} that the manifest lists")
+
+
+@contextlib.contextmanager
+def _fresh_index(table: OutputTable, plan: IndexPlan, faults: list[str]) -> Iterator[IdIndex]:
+    """Build the id index in a temporary folder, and discard the cached files that differ from it."""
+
+    def obtain(name: str, write: Callable[[Path], None]) -> Path:
+        write(fresh := Path(folder, name))
+        for path in cached_paths(table.output.folder, name, IdTable.is_whole):
             if files.file_checksum(str(path)) != files.file_checksum(str(fresh)):
                 faults.append(_discard(path, "id index"))
-        if not allow_duplicates:
-            store.check_unique(IdIndex(fresh, kind))
+        return fresh
+
+    with tempfile.TemporaryDirectory() as folder:
+        yield IdIndex.open(plan, table.entry.shard_schema.field(table.entry.id).type, partial(_ids, table), obtain)
 
 
 def _is_true_copy(table: OutputTable, shard: Shard, path: Path) -> bool:

@@ -43,7 +43,7 @@ def test_export_reads_and_writes_there(bucket, numbered_outputs, tmp_path):
 
 def test_nothing_is_cached_from_a_damaged_shard_or_copy(bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("FEATPACK_CACHE", str(cache := tmp_path / "cache"))
-    ids = np.arange(1000, 1010)
+    ids = np.arange(1000, 1020, 2)
     (shard,) = pack(tmp_path, {"id": ids, "v": np.arange(10.0)}, id="id").shards
     remote, whole = upload(tmp_path / "out", f"{bucket}/damaged"), (tmp_path / "out" / shard.path).read_bytes()
     damaged = whole.replace(ids.tobytes(), ids[::-1].tobytes())

@@ -154,10 +154,12 @@ def test_a_finished_job_whose_manifest_has_gone_counts_as_unfinished(source, out
     assert featpack("clean", output)["spared_jobs"] == [job]
 
 
-def test_stale_cache_files_go_and_those_in_use_stay(source, output, tmp_path):
+def test_stale_cache_files_go_and_those_in_use_stay(output, tmp_path):
+    source = save(tmp_path / "gaps", day(1, id=2 * np.arange(400)))  # Consecutive ids would have no index.
+
     def fill_cache():
         store = RowStore(output)
-        store.packed(store.rows_of(np.arange(400) + 10**6))
+        store.packed(store.rows_of(2 * np.arange(400)))
         return {path.name for path in (output / ".cache").iterdir() if path.suffix != ".lock"}
 
     pack(source, output, "--format", "parquet")

@@ -147,7 +147,7 @@ def test_a_folder_is_read_again_as_the_job_read_it(tmp_path):
     assert "more rows" in faults(tmp_path / "out")
 
 
-IDS, LABELS = np.arange(1000, 1040), np.arange(5000, 5040)
+IDS, LABELS = np.arange(1000, 1080, 2), np.arange(5000, 5040)
 
 
 def numbered(folder, shards):
