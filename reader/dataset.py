@@ -4,7 +4,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from ..quantization.errors import ConfigError, did_you_mean, listing
 from ..storage import Output, RowStore
+from ..storage.access.mapping import MAX_MAPPED
 from ..storage.access.rowstore import shards_digest
 from ..storage.access.shapes import passed_through, table_shapes
 from ..storage.access.streaming import RowStream
@@ -56,6 +57,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
         world_size: The number of ranks. Pass it together with `rank`.
         stream: True reads shards sequentially through a shuffle buffer. False memory-maps them, through cached local
             copies if necessary. By default, local Arrow shards are mapped and others are streamed.
+            "shards" maps a buffer's worth of whole shards at a time, so that a machine fetches each about once.
         buffer_bytes: The size of each rank's shuffle buffer.
 
     Attributes:
@@ -86,11 +88,13 @@ class PackedDataset(torch.utils.data.IterableDataset):
         remainder: Remainder = "pad",
         rank: int | None = None,
         world_size: int | None = None,
-        stream: bool | None = None,
+        stream: bool | Literal["shards"] | None = None,
         buffer_bytes: int = 2**28,
     ) -> None:
         if remainder not in get_args(Remainder):
             raise ConfigError(f"remainder must be 'pad', 'drop' or 'exact', not {remainder!r}")
+        if isinstance(stream, str) and stream != "shards":
+            raise ConfigError(f"stream must be True, False, 'shards' or None, not {stream!r}")
         if drop_last and remainder == "exact":
             raise ConfigError("remainder='exact' yields every row, so it cannot go with drop_last")
         self.batch_size, self.seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed, 0)
@@ -108,7 +112,11 @@ class PackedDataset(torch.utils.data.IterableDataset):
         self._select_columns(columns)
         if stream is None:
             stream = self._table.entry.format != "arrow" or files.is_remote(output.folder)
-        self._store = None if stream else RowStore(output, table)
+        self._whole_shards = stream == "shards"
+        if self._whole_shards:
+            self._store: RowStore | None = RowStore(output, table, max_mapped=self._shards_in_buffer())
+        else:
+            self._store = None if stream else RowStore(output, table)
         self._resume = ResumeState()
 
     def _select_columns(self, columns: Sequence[str] | None) -> None:
@@ -168,12 +176,25 @@ class PackedDataset(torch.utils.data.IterableDataset):
         row_bytes = packed + 2 * max(stored, 8 * len(self._stored)) + _INDEX_BYTES
         return max(budget // (row_bytes * self.batch_size), 1)
 
+    def _mapped_steps(self) -> int:
+        """How many batches a buffer of whole shards holds."""
+        entry = self._table.entry
+        row_bytes = max(sum(shard.bytes for shard in entry.shards) // max(self.num_rows, 1), entry.bytes_per_row, 1)
+        return max(self._buffer_bytes // (row_bytes * self.batch_size), 1)
+
+    def _shards_in_buffer(self) -> int:
+        """The most shards that such a buffer overlaps."""
+        totals = np.cumsum(sorted(shard.rows for shard in self._table.entry.shards if shard.rows))
+        buffered_rows = min(self._mapped_steps() * self.batch_size, self.num_rows)
+        return min(int(np.searchsorted(totals, buffered_rows)) + 2, MAX_MAPPED)
+
     def _window(self) -> int | None:
-        """The shuffle buffer's size in steps, or None if the dataset is mapped or not shuffled."""
-        if self._store is not None or not self.shuffle:
+        """The shuffle buffer's size in steps, or None if the whole table is mapped or it is not shuffled."""
+        if (self._store is not None and not self._whole_shards) or not self.shuffle:
             return None
         epoch_steps = -(-self.num_rows // (self._rank()[1] * self.batch_size))
-        return min(self._steps_in(self._buffer_bytes), max(epoch_steps, 1))
+        steps = self._mapped_steps() if self._whole_shards else self._steps_in(self._buffer_bytes)
+        return min(steps, max(epoch_steps, 1))
 
     def __iter__(self) -> Iterator[Batch]:
         # Not a generator: a worker must read the epoch as it starts, not when it is first asked for a batch.
@@ -183,11 +204,17 @@ class PackedDataset(torch.utils.data.IterableDataset):
     def _batches(self, epoch: int, steps: range) -> Iterator[Batch]:
         window, size = self._window(), self.batch_size
         shard_rows = np.array([shard.rows for shard in self._table.entry.shards if shard.rows], np.int64)
-        order = EpochOrder(shard_rows, self._share(), self.shuffle, self.seed, epoch, window and window * size)
-        span = window or self._steps_in(min(_FETCH_BYTES, self._buffer_bytes))
+        order = EpochOrder(
+            shard_rows, self._share(), self.shuffle, self.seed, epoch, window and window * size, self._whole_shards
+        )
+        span = window if window and self._store is None else self._steps_in(min(_FETCH_BYTES, self._buffer_bytes))
+        if self._whole_shards:
+            span = min(span, self._mapped_steps())
         with contextlib.closing(RowStream(self._table, self._stored)) as stream:
             while steps:
                 stop = min(steps.start - steps.start % span + span, steps.stop)
+                if window:
+                    stop = min(stop, steps.start - steps.start % window + window)
                 fetched = np.arange(steps.start, stop, steps.step)
                 positions = (fetched[:, None] * size + np.arange(min(size, order.share.rows))).reshape(-1)
                 yield from self._fetch(order.rows(positions[positions < order.share.rows]), stream)
@@ -245,6 +272,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
             "remainder": self.remainder,
             "world_size": self._rank()[1],
             "buffered_steps": self._window(),
+            "whole_shards": (self._whole_shards and self.shuffle) or None,  # Earlier releases saved no such key.
             "shard_sizes": self._window() and files.checksum(shards.encode()),
         }
 

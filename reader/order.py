@@ -40,7 +40,7 @@ class EpochOrder:
 
     With no `window`, a shuffle is one permutation of all rows. With one, each `window` consecutive positions stay
     within a few shards: the epoch is a few rounds, and each round visits every shard in turn for a random chunk of its
-    rows. The window must be the same on every rank.
+    rows. The window must be the same on every rank. With `whole_shards` there is one round.
     """
 
     shard_rows: np.ndarray
@@ -49,6 +49,7 @@ class EpochOrder:
     seed: int
     epoch: int
     window: int | None = None
+    whole_shards: bool = False
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
         """The row number at each of the int64 `positions`."""
@@ -70,7 +71,7 @@ class EpochOrder:
         """Each chunk's first position in the epoch, its shard, and its offset in that shard's permutation."""
         sizes, count = self.shard_rows, len(self.shard_rows)
         ideal_rounds = min(count, _SHARDS_IN_WINDOW) * int(sizes.sum()) / (count * (self.window or 1))
-        rounds = min(math.ceil(ideal_rounds), _MAX_ROUNDS)
+        rounds = 1 if self.whole_shards else min(math.ceil(ideal_rounds), _MAX_ROUNDS)
         round_index, slot = np.divmod(np.arange(rounds * count), count)
         shards = permute(slot, count, self._key("shards") + round_index)
         firsts = sizes[shards] * round_index // rounds

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import mmap
 import os
 import statistics
@@ -97,8 +98,12 @@ def _scan(read: Callable[[np.ndarray, np.ndarray], object], rows: int, batch: in
         read(np.arange(start, start + batch), out)
 
 
+def _large_store(rows: int) -> Path:
+    return stored(7 * rows // SHARD_ROWS + 1, SHARD_ROWS)
+
+
 def cold_gathers(rows: int, repeats: int) -> Iterator[Figure]:
-    folder = stored(7 * rows // SHARD_ROWS + 1, SHARD_ROWS)
+    folder = _large_store(rows)
     store, plain = FeatureStore(folder), _PlainMapping(folder)
     picks = np.random.default_rng(0).integers(0, len(store), GATHER)
     store[picks]
@@ -161,19 +166,24 @@ def _epoch(folder: Path, cache_bytes: float, steps: int | None = None, pause: fl
 
 
 def cold_epochs(rows: int, repeats: int) -> Iterator[Figure]:
-    folder = stored(rows // SHARD_ROWS + 1, SHARD_ROWS)
+    folder = stored(32, rows // 64)
     size = sum(path.stat().st_size for path in folder.glob("*.arrow"))
     _epoch(folder, size, 20)  # Loads the kernels.
     fits = _epoch(folder, 2 * size)
-    for name, options in ("mapped", {}), ("streamed", {"stream": True, "buffer_bytes": size // 4}):
-        held = _epoch(folder, size / 4, **options)
-        what = f"Time of a {name} epoch with a quarter of the store cached, over a mapped one with room for all"
+    for stream in (False, True, "shards"):
+        held = _epoch(folder, size / 4, stream=stream, buffer_bytes=size // 8)
+        what = f"Time of an epoch with `stream={stream!r}` and a quarter cached, over a mapped one with room for all"
         yield Figure(what, held.seconds / fits.seconds, "", f"{held}, against {fits}")
-    ahead, without = [], []
+    yield _fetching_ahead(_large_store(rows), repeats)
+
+
+def _fetching_ahead(folder: Path, repeats: int) -> Figure:
+    """The steps read less than a quarter of this store, so that no eviction takes the pages that were fetched ahead."""
+    steps, ahead, without = partial(_epoch, folder, math.inf, 200, 0.005, columns=[]), [], []
     for _ in range(repeats):
-        ahead.append(_epoch(folder, size / 4, 200, 0.005).seconds)
+        ahead.append(steps().seconds)
         with mock.patch.object(RowStore, "prefetch"):
-            without.append(_epoch(folder, size / 4, 200, 0.005).seconds)
+            without.append(steps().seconds)
     own, other = statistics.median(ahead), statistics.median(without)
-    what = "Time of 200 such mapped steps, with a model that takes 5 ms, over that with no fetching ahead"
-    yield Figure(what, own / other, "", f"{own:.2f} s, against {other:.2f} s")
+    what = "Time of 200 cold steps on the larger store, with a model that takes 5 ms, over that with no fetching ahead"
+    return Figure(what, own / other, "", f"{own:.2f} s, against {other:.2f} s")

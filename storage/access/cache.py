@@ -6,6 +6,9 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from ...quantization.errors import ConfigError
 from ..filesystems.files import LOCK_SUFFIX, FileStat, checksum, filesystem, is_remote
 from ..output.folder import Output
 from ..output.manifest import Shard
@@ -20,6 +23,32 @@ def cache_folders(output: str) -> list[Path]:
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "featpack"
     user_cache = Path(os.environ.get("FEATPACK_CACHE") or home, checksum(output.encode()))
     return [user_cache] if is_remote(output) else [Path(output, CACHE_FOLDER), user_cache]
+
+
+def cache_size() -> int | None:
+    """The most bytes of shard copies to keep for one output, from `$FEATPACK_CACHE_SIZE`, or None for no limit."""
+    if not (text := os.environ.get("FEATPACK_CACHE_SIZE")):
+        return None
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        raise ConfigError(f"FEATPACK_CACHE_SIZE must be a size such as 500MB or 20GiB, not {text!r}.") from None
+
+
+def evict_copies(used: Path, size: int) -> None:
+    """Mark a copy as just used, and remove the least recently used others until its folder holds `size` bytes."""
+    with contextlib.suppress(OSError):  # Another process may have removed it, and the folder may be read-only.
+        os.utime(used)
+    copies = []
+    for path in used.parent.glob("*.shard"):
+        if _ENTRY.fullmatch(path.name) and (file := filesystem(str(path)).stat(str(path))):
+            copies.append(file)
+    total = sum(file.size for file in copies)
+    for file in sorted(copies, key=lambda file: file.modified):
+        if total > size and file.path != str(used):
+            with contextlib.suppress(OSError):
+                os.unlink(file.path)
+            total -= file.size
 
 
 def copy_name(shard: Shard, fit_id: str) -> str:

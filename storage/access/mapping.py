@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..output.folder import OutputTable
 from ..output.manifest import Shard
 from ..output.shards import Stamp, shard_format
 from .arrow_pages import request_headers
-from .cache import cached_file, copy_name
+from .cache import cache_size, cached_file, copy_name, evict_copies
 from .paging import map_whole, set_readahead
 from .readahead import Readahead
 from .view import MappedBatch, MappedShard, View
@@ -28,7 +29,8 @@ class ShardMap:
     """Maps shards as they are needed and keeps no descriptor open. Safe to share between threads."""
 
     def __init__(self, table: OutputTable, shards: list[Shard], max_mapped: int = MAX_MAPPED) -> None:
-        self._table, self._shards, self._max_mapped = table, shards, max_mapped
+        self._table, self._shards = table, shards
+        self.max_mapped = min(max_mapped, _copies_that_fit(table, shards))
         self.starts = np.cumsum([0, *(shard.rows for shard in shards)])
         self.view = self._view({})
         """Mapped shards for a gather to try first. It may lack those that were mapped last."""
@@ -42,7 +44,7 @@ class ShardMap:
         if (mapped := self._mapped.get(index)) is None:
             self._mapped[index] = mapped = self._map(index)
             self._mapping_order.append(index)
-            if len(self._mapping_order) > self._max_mapped:
+            if len(self._mapping_order) > self.max_mapped:
                 self._mapped.pop(released := self._mapping_order.popleft(), None)
                 self.readahead.forget(released)
                 if released in self.view.shards:
@@ -53,11 +55,11 @@ class ShardMap:
         """Split valid `rows` into as few groups as `max_mapped` allows. Yields each one's view and positions."""
         shard_of_row = np.searchsorted(self.starts, rows, "right") - 1
         needed = np.unique(shard_of_row).tolist()
-        if len(needed) <= self._max_mapped:
+        if len(needed) <= self.max_mapped:
             yield self._view_of(needed), slice(None)
             return
-        for first in range(0, len(needed), self._max_mapped):
-            group = needed[first : first + self._max_mapped]
+        for first in range(0, len(needed), self.max_mapped):
+            group = needed[first : first + self.max_mapped]
             yield self._view_of(group), np.flatnonzero((shard_of_row >= group[0]) & (shard_of_row <= group[-1]))
 
     def _view_of(self, needed: list[int]) -> View:
@@ -80,7 +82,7 @@ class ShardMap:
 
     def _map(self, index: int) -> MappedShard:
         shard, entry = self._shards[index], self._table.entry
-        memory = map_whole(_mappable_path(self._table, shard))
+        _, memory = _map_shard(self._table, shard)
         batches = _read_headers(self._table, shard, memory)
         ends = self.starts[index] + np.cumsum([0, *map(len, batches)])
         addresses = [packed_matrix(batch, entry.packed_column).ctypes.data for batch in batches]
@@ -90,7 +92,10 @@ class ShardMap:
 
 def map_file(table: OutputTable, shard: Shard, path: str) -> list[pa.RecordBatch]:
     """The non-empty batches of an Arrow file that should hold the shard's rows. Their contents are not checked."""
-    memory = map_whole(path)
+    return _sequential_batches(table, shard, map_whole(path))
+
+
+def _sequential_batches(table: OutputTable, shard: Shard, memory: pa.Buffer) -> list[pa.RecordBatch]:
     batches = _read_headers(table, shard, memory)
     set_readahead(memory, True)
     return batches
@@ -117,21 +122,41 @@ def verified_batches(table: OutputTable, shard: Shard, columns: list[str], *, ca
             _copy(table, shard, path := Path(folder, "shard"))
             yield from (table.checked(shard, batch.select(columns)) for batch in map_file(table, shard, str(path)))
     else:
-        mapped = _mappable_path(table, shard)
-        if remote and files.file_checksum(mapped) != shard.checksum:
-            Path(mapped).unlink(missing_ok=True)
-            mapped = _mappable_path(table, shard)
-        yield from (table.checked(shard, batch.select(columns)) for batch in map_file(table, shard, mapped))
+        path, memory = _map_shard(table, shard)
+        if remote and files.checksum(memory) != shard.checksum:
+            path.unlink(missing_ok=True)
+            _, memory = _map_shard(table, shard)
+        yield from (table.checked(shard, batch.select(columns)) for batch in _sequential_batches(table, shard, memory))
         if not remote:
             table.check_checksum(shard)
 
 
-def _mappable_path(table: OutputTable, shard: Shard) -> str:
-    """The shard's path if it is a local Arrow file, or else that of a verified copy in the cache."""
-    if table.entry.format == "arrow" and not files.is_remote(table.output.folder):
-        return table.locate(shard)
-    name = copy_name(shard, table.entry.fit_id)
-    return str(cached_file(table.output.folder, name, lambda path: _copy(table, shard, path), is_arrow_file))
+def _is_mapped_in_place(table: OutputTable) -> bool:
+    return table.entry.format == "arrow" and not files.is_remote(table.output.folder)
+
+
+def _copies_that_fit(table: OutputTable, shards: list[Shard]) -> int:
+    """How many shards to keep mapped under the cache's size. A removed copy takes disk space until it is unmapped."""
+    if _is_mapped_in_place(table) or (size := cache_size()) is None:
+        return len(shards)
+    sizes = [max(shard.bytes, shard.rows * table.entry.bytes_per_row) for shard in shards]
+    return max(int(np.searchsorted(np.cumsum(sorted(sizes, reverse=True)), size, "right")), 1)
+
+
+def _map_shard(table: OutputTable, shard: Shard) -> tuple[Path, pa.Buffer]:
+    """Map the shard if it is a local Arrow file, or else a verified copy in the cache. Returns its path too."""
+    if _is_mapped_in_place(table):
+        return (path := Path(table.locate(shard))), map_whole(str(path))
+    name, size = copy_name(shard, table.entry.fit_id), cache_size()
+    while True:
+        path = cached_file(table.output.folder, name, partial(_copy, table, shard), is_arrow_file)
+        try:
+            memory = map_whole(str(path))
+        except FileNotFoundError:  # Another process has just evicted it.
+            continue
+        if size is not None:
+            evict_copies(path, size)
+        return path, memory
 
 
 def _copy(table: OutputTable, shard: Shard, path: Path) -> None:

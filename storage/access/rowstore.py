@@ -259,7 +259,7 @@ class RowStore:
         Yields:
             Views of the mapped shards, or copies if there are more shards than `max_mapped`.
         """
-        fits = len(self.shards) <= self._max_mapped
+        fits = len(self.shards) <= self._map.max_mapped
         for index, shard in enumerate(self.shards):
             for batch in self._map.shard(index).batches if shard.rows else []:
                 selected = batch.select(columns)

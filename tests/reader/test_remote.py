@@ -34,6 +34,15 @@ def test_forked_workers_stream_with_no_local_copy(bucket, numbered_outputs, shar
     assert not list(tmp_path.rglob("*.shard"))
 
 
+def test_whole_shards_pass_through_a_small_cache(bucket, numbered_outputs, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEATPACK_CACHE", str(tmp_path))
+    monkeypatch.setenv("FEATPACK_CACHE_SIZE", "1")
+    local, options = numbered_outputs["arrow"], {"stream": "shards", "buffer_bytes": 10_000}
+    remote = upload(local, f"{bucket}/whole")
+    assert ids_of(PackedDataset(remote, 100, **options)) == ids_of(PackedDataset(local, 100, **options))
+    assert len(list(tmp_path.rglob("*.shard"))) == 1
+
+
 def test_export_reads_and_writes_there(bucket, numbered_outputs, tmp_path):
     remote = upload(numbered_outputs["arrow"], f"{bucket}/source")
     assert run_command(["export", remote, "--output", f"{bucket}/rows.npy"]) == 0
