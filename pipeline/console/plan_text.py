@@ -12,7 +12,7 @@ from rich.table import Table
 
 from ...quantization.errors import listing
 from ..forecast.forecaster import flags_of
-from .summary import column_lines, console, format_number
+from .summary import column_lines, console, format_number, sample_notice
 
 _WIDTH_WITHOUT_TERMINAL = 100
 _GAP = 2
@@ -53,6 +53,8 @@ def _print_table(prefix: str, table: dict[str, Any]) -> None:
     _say(f"{prefix}{table['rows']:,} rows × {table['features']:,} features{sparse}{size}", style="bold")
     for heading, text in (column_lines(table) | _measure_lines(table)).items():
         _say(text, heading=heading)
+    if table["sampled_rows"]:
+        _say(sample_notice(table["sampled_rows"]), heading="row sample")
     if table["settings"]:
         print()
         _print_settings(table)

@@ -50,6 +50,8 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
         lines["passed through"] = listing(table["passed_through"], 20) or "nothing"
         if table["class_means"]:
             lines["class means"] = f"{len(table['class_means']):,} classes of {table['label']}"
+        if table.get("sampled_rows"):
+            lines["row sample"] = sample_notice(table["sampled_rows"])
         lines["fit_id"] = table["fit_id"]
         for name, text in lines.items():
             out.print(f"  {name:<15}{text}")
@@ -59,6 +61,11 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
             out.print(f"Warning: {warning}", style="yellow")
         for advice in table.get("advice", ()):
             out.print(f"Advice: {advice}")
+
+
+def sample_notice(rows: int) -> str:
+    """The notice that an output's statistics hold input rows."""
+    return f"The saved statistics hold {rows:,} exact input rows. Protect the folder as you would the input."
 
 
 def _scheme_of(table: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from ...quantization.base.layout import match_names
 from ...quantization.base.options import FitOptions, Options
 from ...quantization.errors import ConfigError, FeatpackError, listing
+from ...quantization.rotation.groups import sampled_rows
 from ...quantization.scheme import get_scheme
 from ...storage import Output
 from ...storage.filesystems import files
@@ -173,6 +174,7 @@ def _plan_table(
         "features": fit.layout.width,
         "sparse": [feature.name for feature in fit.sparse],
         **columns,
+        "sampled_rows": sampled_rows(saved.statistics) if table.statistics else 0,  # Scratch statistics are removed.
         "float32_bytes": forecaster.float32_bytes,
         "probe": {"label": table.label, **asdict(held_out.probe)} if held_out.probe else None,
         "recall_rows": held_out.searched_rows,

@@ -8,7 +8,7 @@ import numpy as np
 from ..base.layout import Layout
 from ..errors import ConfigError
 from ..statistics.covariance import MAX_DIMENSIONS, CovarianceCollector
-from ..statistics.sample import SampleCollector
+from ..statistics.sample import RowSample, SampleCollector
 from ..statistics.summary import Collector, Summary
 from ..statistics.table import Statistics
 
@@ -50,6 +50,12 @@ def rotation_collectors(layout: Layout) -> dict[str, Collector]:
     """The row sample and covariances. They do not depend on the scheme or options, so one pass serves them all."""
     covariances = {g.part: CovarianceCollector(g.features) for g in groups_of(layout) if not g.too_wide}
     return {SAMPLE: SampleCollector(layout.width), **covariances}
+
+
+def sampled_rows(statistics: Statistics) -> int:
+    """The number of input rows in the statistics' row sample, or 0 if they have none."""
+    sample = statistics.parts.get(SAMPLE)
+    return len(sample.rows) if isinstance(sample, RowSample) else 0
 
 
 def require_part(statistics: Statistics, name: str, kind: type[_Part], scheme: str) -> _Part:

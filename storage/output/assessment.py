@@ -11,6 +11,7 @@ from ...quantization.quality.damage import Damage
 from ...quantization.quality.goal_advice import features_helped_by_goal
 from ...quantization.quality.profile import Profile
 from ...quantization.quality.score import scaled_table_error, table_error
+from ...quantization.rotation.groups import sampled_rows
 from ...quantization.statistics.table import Statistics
 from ..table.fit import Fit
 from ..table.roles import TableSpec
@@ -83,6 +84,7 @@ def assess(
         sparse=sparse,
         baseline=dense.baseline,
         warnings=warnings,
+        sampled_rows=sampled_rows(statistics),
         advice=[] if baseline else _goal_advice(spec, fit, statistics) + timestamp_advice(assessed),
     )
 

@@ -129,6 +129,8 @@ class Quality(_Errors):
     warnings: list[QualityWarning]
     advice: list[str] = Field(default_factory=list)
     """Options that would do better, where nothing is wrong."""
+    sampled_rows: int | None = None
+    """How many input rows the saved statistics hold exactly. The first release did not record it."""
 
     def to_bytes(self) -> bytes:
         """The content of `quality.json`."""

@@ -60,3 +60,13 @@ def test_clip_recommends_the_model_goal_only_where_it_keeps_much_more(tmp_path, 
     assert "values in votes." in advice and "add --goal model and leave out --scheme" in advice
     assert advice in command(capsys, "inspect", tmp_path / "out").out
     assert job(tmp_path, table, "--bits", 4, "--goal", "model", name="goal")["advice"] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "holds_rows"),
+    [(["run", "--scheme", "pca"], True), (["run", "--goal", "model"], False), (["plan", "--no-probe"], True)],
+)
+def test_saved_input_rows_are_announced(tmp_path, capsys, words, holds_rows):
+    source = write_shards(tmp_path / "in", dict(zip("ab", normal(50, 2).T, strict=True)))
+    printed = command(capsys, *words, "--input", source, "--output", tmp_path / "out", "--workers", 1).out
+    assert ("statistics hold 50 exact input rows" in printed) == holds_rows
