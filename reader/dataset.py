@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ..quantization.errors import ConfigError, did_you_mean, listing
 from ..storage import Output, RowStore
-from ..storage.access.mapping import MAX_MAPPED
+from ..storage.access.mapping import MAX_MAPPED, copies_that_fit, is_mapped_in_place, mapped_bytes
 from ..storage.access.rowstore import shards_digest
 from ..storage.access.shapes import passed_through, table_shapes
 from ..storage.access.streaming import RowStream
@@ -111,10 +111,11 @@ class PackedDataset(torch.utils.data.IterableDataset):
         self._decoder = self.dequantizer()
         self._select_columns(columns)
         if stream is None:
-            stream = self._table.entry.format != "arrow" or files.is_remote(output.folder)
+            stream = not is_mapped_in_place(self._table)
         self._whole_shards = stream == "shards"
         if self._whole_shards:
             self._store: RowStore | None = RowStore(output, table, max_mapped=self._shards_in_buffer())
+            self._check_cache_size()
         else:
             self._store = None if stream else RowStore(output, table)
         self._resume = ResumeState()
@@ -178,8 +179,8 @@ class PackedDataset(torch.utils.data.IterableDataset):
 
     def _mapped_steps(self) -> int:
         """How many batches a buffer of whole shards holds."""
-        entry = self._table.entry
-        row_bytes = max(sum(shard.bytes for shard in entry.shards) // max(self.num_rows, 1), entry.bytes_per_row, 1)
+        total = sum(mapped_bytes(self._table, shard) for shard in self._table.entry.shards)
+        row_bytes = max(total // max(self.num_rows, 1), 1)
         return max(self._buffer_bytes // (row_bytes * self.batch_size), 1)
 
     def _shards_in_buffer(self) -> int:
@@ -187,6 +188,17 @@ class PackedDataset(torch.utils.data.IterableDataset):
         totals = np.cumsum(sorted(shard.rows for shard in self._table.entry.shards if shard.rows))
         buffered_rows = min(self._mapped_steps() * self.batch_size, self.num_rows)
         return min(int(np.searchsorted(totals, buffered_rows)) + 2, MAX_MAPPED)
+
+    def _check_cache_size(self) -> None:
+        shards = [shard for shard in self._table.entry.shards if shard.rows]
+        needed = min(self._shards_in_buffer(), len(shards))
+        if self.shuffle and copies_that_fit(self._table, shards) < needed:
+            size = sum(sorted(mapped_bytes(self._table, shard) for shard in shards)[-needed:])
+            warnings.warn(
+                f"FEATPACK_CACHE_SIZE is below the {size:,} bytes of shards that a shuffle buffer needs, so they will "
+                "be fetched again for every batch. Raise it, or lower buffer_bytes.",
+                stacklevel=3,
+            )
 
     def _window(self) -> int | None:
         """The shuffle buffer's size in steps, or None if the whole table is mapped or it is not shuffled."""

@@ -100,7 +100,7 @@ def _pack(plan: Plan, unit: int, fit: Fit, gather: bool) -> tuple[Receipt, Stati
     extras = [name for name in spec.passed if name not in (spec.id, spec.label)]
     if spec.edges:
         extras = [name for name in extras if name not in (spec.edges.src, spec.edges.dst)]
-    written = passed_bytes = 0
+    written = passed_bytes = arrow_bytes = 0
     ids = ConsecutiveIds()
     with ExitStack() as stack:
         reject_sinks: list[BinaryIO] = []
@@ -121,6 +121,7 @@ def _pack(plan: Plan, unit: int, fit: Fit, gather: bool) -> tuple[Receipt, Stati
                 batch = columns.batch(rows)
                 writer.write_batch(batch)
                 written, passed_bytes = written + len(batch), passed_bytes + batch.select(extras).nbytes
+                arrow_bytes += batch.nbytes
                 if spec.id:
                     ids.add(batch.column(spec.id))
                 meter.add(rows)
@@ -138,6 +139,7 @@ def _pack(plan: Plan, unit: int, fit: Fit, gather: bool) -> tuple[Receipt, Stati
             bytes=sink.size,
             checksum=sink.hasher.hexdigest(),
             tag=stamp.tag,
+            arrow_bytes=arrow_bytes,
             first_id=ids.first,
         ),
         rejects=rejects if reader.rejected else None,

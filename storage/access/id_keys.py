@@ -36,7 +36,7 @@ def keys_of(ids: pa.Array, kind: pa.DataType) -> Keys:
         raise ConfigError(f"the ids are {kind}, so they cannot be looked up by {ids.type}.")
     valid = ids.is_valid().to_numpy(zero_copy_only=False) if ids.null_count else np.ones(len(ids), bool)
     if is_string(kind):
-        ids = ids.cast(pa.large_binary())
+        ids = ids.cast(pa.large_binary()) if valid.any() else pa.nulls(len(ids), pa.large_binary())
         offsets = frozen(np.frombuffer(ids.buffers()[1], np.int64, len(ids) + 1, 8 * ids.offset))
         data = frozen(np.frombuffer(ids.buffers()[2] or b"", np.uint8))
         return Keys(frozen(_hash_strings(offsets, data)), valid, offsets, data)

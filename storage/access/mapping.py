@@ -30,7 +30,7 @@ class ShardMap:
 
     def __init__(self, table: OutputTable, shards: list[Shard], max_mapped: int = MAX_MAPPED) -> None:
         self._table, self._shards = table, shards
-        self.max_mapped = min(max_mapped, _copies_that_fit(table, shards))
+        self.max_mapped = min(max_mapped, copies_that_fit(table, shards))
         self.starts = np.cumsum([0, *(shard.rows for shard in shards)])
         self.view = self._view({})
         """Mapped shards for a gather to try first. It may lack those that were mapped last."""
@@ -131,21 +131,27 @@ def verified_batches(table: OutputTable, shard: Shard, columns: list[str], *, ca
             table.check_checksum(shard)
 
 
-def _is_mapped_in_place(table: OutputTable) -> bool:
+def is_mapped_in_place(table: OutputTable) -> bool:
+    """Whether the table's shards are local Arrow files, which need no copy."""
     return table.entry.format == "arrow" and not files.is_remote(table.output.folder)
 
 
-def _copies_that_fit(table: OutputTable, shards: list[Shard]) -> int:
+def mapped_bytes(table: OutputTable, shard: Shard) -> int:
+    """About the size of the Arrow file that is mapped for a shard. A compressed shard's copy is larger than it."""
+    return max(shard.bytes, shard.rows * table.entry.bytes_per_row, shard.arrow_bytes or 0)
+
+
+def copies_that_fit(table: OutputTable, shards: list[Shard]) -> int:
     """How many shards to keep mapped under the cache's size. A removed copy takes disk space until it is unmapped."""
-    if _is_mapped_in_place(table) or (size := cache_size()) is None:
+    if is_mapped_in_place(table) or (size := cache_size()) is None:
         return len(shards)
-    sizes = [max(shard.bytes, shard.rows * table.entry.bytes_per_row) for shard in shards]
+    sizes = [mapped_bytes(table, shard) for shard in shards]
     return max(int(np.searchsorted(np.cumsum(sorted(sizes, reverse=True)), size, "right")), 1)
 
 
 def _map_shard(table: OutputTable, shard: Shard) -> tuple[Path, pa.Buffer]:
     """Map the shard if it is a local Arrow file, or else a verified copy in the cache. Returns its path too."""
-    if _is_mapped_in_place(table):
+    if is_mapped_in_place(table):
         return (path := Path(table.locate(shard))), map_whole(str(path))
     name, size = copy_name(shard, table.entry.fit_id), cache_size()
     while True:

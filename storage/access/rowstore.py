@@ -160,6 +160,8 @@ class RowStore:
     def prefetch(self, rows: Any) -> None:
         """Start reading packed rows from disk in the background, if they are not in the page cache.
 
+        A shard that needs a copy in the cache is copied before this returns.
+
         Args:
             rows: Row numbers of any shape, a slice or a boolean mask. Only the first 128 MiB of pages are read.
 

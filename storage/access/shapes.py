@@ -17,7 +17,7 @@ from ..filesystems import files
 from ..output.folder import OutputTable
 from ..table.fit import Fit
 from .cache import cached_file
-from .mapping import map_file, verified_batches
+from .mapping import is_mapped_in_place, map_file, verified_batches
 
 Shapes = dict[str, list[int]]
 """For each regular column the shape of one row's value: `[]`, or `[length]` for a list."""
@@ -67,7 +67,7 @@ def table_shapes(table: OutputTable, columns: list[str]) -> Shapes:
     shapes: Shapes = {name: [] for name in floats}
     if not to_scan:
         return shapes
-    if table.entry.format == "arrow" and not files.is_remote(table.output.folder):
+    if is_mapped_in_place(table):
         return shapes | common_shapes(map(regular_shapes, _mapped_batches(table, to_scan)))
     return shapes | _cached_shapes(table, to_scan)
 

@@ -38,6 +38,8 @@ class Shard(Record):
     """Where the file lies until it is moved to `path`, just after the commit."""
     first_id: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     """The first row's id, if the shard's ids are known to be integers that count up by one."""
+    arrow_bytes: Count | None = None
+    """The size of its rows as Arrow batches. The first release did not record it."""
 
 
 class Run(Record):

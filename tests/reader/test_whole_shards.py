@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -10,8 +11,9 @@ from torch.utils.data import DataLoader
 
 from featpack.quantization import ConfigError
 from featpack.reader import FeatureStore, PackedDataset
-from featpack.storage import Output
+from featpack.storage import Output, RowStore
 from featpack.storage.access import mapping
+from support.jobs import pack
 from support.training import ids_of, pack_numbered
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -49,7 +51,8 @@ def copies(tmp_path, monkeypatch):
 
 def dataset_of(output, **options):
     """Its buffer holds about three shards."""
-    size = sum(shard.bytes for shard in Output(output).table().entry.shards)
+    table = Output(output).table()
+    size = sum(mapping.mapped_bytes(table, shard) for shard in table.entry.shards)
     return PackedDataset(output, 50, stream="shards", buffer_bytes=3 * size // SHARDS, **options)
 
 
@@ -128,3 +131,17 @@ def test_bad_settings_are_named(output, monkeypatch):
     monkeypatch.setenv("FEATPACK_CACHE_SIZE", "plenty")
     with pytest.raises(ConfigError, match=r"FEATPACK_CACHE_SIZE must be a size such as .* not 'plenty'"):
         FeatureStore(output)
+
+
+def test_the_limits_count_a_compressed_shards_copy(tmp_path, monkeypatch):
+    table = {"a": np.arange(4000.0), "text": ["the same long text " * 20] * 4000}
+    pack(tmp_path, table, [400] * 10, format="parquet", num_shards=10)
+    monkeypatch.setenv("FEATPACK_CACHE_SIZE", "700kB")  # Four copies, but many times all the shards.
+    store = RowStore(tmp_path / "out")
+    store.decode(slice(None))
+    assert 0 < sum(shard.memory.size for shard in store._map._mapped.values()) <= 700_000
+    with pytest.warns(UserWarning, match="FEATPACK_CACHE_SIZE is below .* lower buffer_bytes"):
+        PackedDataset(tmp_path / "out", 50, shuffle=True, stream="shards")
+    with warnings.catch_warnings(action="error"):
+        dataset = PackedDataset(tmp_path / "out", 50, shuffle=True, stream="shards", buffer_bytes=300_000)
+    assert dataset.state_dict()["buffered_steps"] * 50 < 800

@@ -181,3 +181,8 @@ def test_a_cold_lookup_reads_only_its_slots(tmp_path):
     with disk_reads() as reads:
         assert found(store, values[::2000]) == list(range(0, 400_000, 2000))
     assert 150 < reads.pages < 250
+
+
+def test_no_ids_of_another_type_find_no_string_ids(tmp_path):
+    store = pack(tmp_path, {"id": ["a", "b"], "x": [1.0, 2]}, id="id")
+    assert store.rows_of(np.zeros(0, np.int64)).shape == (0,)
