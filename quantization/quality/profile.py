@@ -15,7 +15,7 @@ from ..statistics.distribution import Distribution
 from ..statistics.table import Statistics
 from .scaled import Scale, fitted_scales
 
-_CUTS = 17
+_CUT_SHARES = np.linspace(0, 1, 17)
 
 
 @dataclass(eq=False)
@@ -52,7 +52,7 @@ class Profile(Plain):
     def of(cls, codec: Codec, layout: Layout, options: FitOptions, statistics: Statistics) -> "Profile":
         """The profile of the statistics that `codec` was fitted on, under these options."""
         stats = statistics.features
-        cuts, shares = np.zeros((2, layout.width, _CUTS))
+        cuts, shares = np.zeros((2, layout.width, len(_CUT_SHARES)))
         for feature in range(layout.width):
             if len(values := _non_zero(stats.distribution(feature))):
                 cuts[feature], shares[feature] = _cut(values)
@@ -98,11 +98,14 @@ def _non_zero(values: Distribution) -> Distribution:
 
 def _cut(values: Distribution) -> tuple[np.ndarray, np.ndarray]:
     """Cuts just below the minimum, between bins, and at the maximum, with the share at or below each."""
-    shares = np.cumsum(values.count) / values.total
-    at = np.searchsorted(shares, np.linspace(0, 1, _CUTS)[1:]).clip(max=len(values) - 1)
+    shares, last = np.cumsum(values.count) / values.total, len(values) - 1
+    at = np.minimum(np.searchsorted(shares, _CUT_SHARES), last)  # The bin that each cut follows.
+    at[0] = -1
     # A frequent value takes several cuts, and the first of them goes below it.
-    at[:-1] -= (at[:-1] == at[1:]) & (np.diff(at[:-1], prepend=0) > 0)
-    ends = np.r_[(values.high[:-1] + values.low[1:]) / 2, values.high[-1]].astype(np.float32)
-    ends = np.minimum(ends, np.nextafter(np.r_[values.low[1:], np.inf].astype(np.float32), np.float32(-np.inf)))
+    at[1:-1] -= (at[1:-1] == at[2:]) & (at[1:-1] > np.maximum(at[:-2], 0))
+    above = values.low[np.minimum(at + 1, last)]
     with np.errstate(over="ignore"):
-        return np.r_[np.nextafter(np.float32(values.low[0]), np.float32(-np.inf)), ends[at]], np.r_[0, shares[at]]
+        just_below = np.nextafter(above.astype(np.float32), np.float32(-np.inf))
+    cuts = np.where(at == last, values.high[last], np.minimum((values.high[at] + above) / 2, just_below))
+    cuts[0] = just_below[0]
+    return cuts, np.where(at < 0, 0, shares[at])
