@@ -1,7 +1,7 @@
 """The size and error that each scheme and width would give a table, from its statistics alone."""
 
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from ...quantization.rotation.groups import groups_of
 from ...quantization.scheme import get_scheme
 from ...quantization.statistics.table import Statistics
 from ...storage import Fit
-from ...storage.table.sparse import SparseFit, SparseStats, sparse_bits
+from ...storage.table.sparse import SparseFit, dense_fit_options, sparse_bits, sparse_stats
 
 Setting = dict[str, Any]
 """A scheme, a goal or both, and at most one of `SIZES`, as a config has them."""
@@ -99,11 +99,8 @@ class Forecaster:
 
     def sparse_bytes(self, bits: int) -> int:
         """The size of all sparse entries, each an index and a value of `bits` bits."""
-        entries = sum(self._sparse(index).values.count[0] for index in range(len(self.fit.sparse)))
+        entries = sum(sparse_stats(self.statistics, index).values.count[0] for index in range(len(self.fit.sparse)))
         return int(entries * (8 * _INDEX_BYTES + bits) // 8)
-
-    def _sparse(self, index: int) -> SparseStats:
-        return cast(SparseStats, self.statistics.parts[f"sparse_{index}"])
 
     def predict(self, setting: Setting) -> Prediction:
         """Fit the dense features under a setting, and predict each one's error."""
@@ -114,16 +111,14 @@ class Forecaster:
         return fit_statistics(self.statistics, self.fit.layout, self._dense_options(setting))
 
     def _dense_options(self, setting: Setting) -> FitOptions:
-        options = options_for(self.options, setting)
-        sparse = {feature.name for feature in self.fit.sparse}
-        return options.replace(log_scale=[name for name in options.log_scale if name not in sparse])
+        return dense_fit_options(options_for(self.options, setting), [feature.name for feature in self.fit.sparse])
 
     def forecast(self, setting: Setting) -> Forecast:
         """Size and errors under one setting. Raises `ConfigError` or `DataError` if it cannot be fitted."""
         bits = sparse_bits(setting.get("bits"))
         result = Forecast(setting, 0, self.sparse_bytes(bits))
         for index, feature in enumerate(self.fit.sparse):
-            stats, changes = self._sparse(index), {"bits": bits, "goal": setting.get("goal", "error")}
+            stats, changes = sparse_stats(self.statistics, index), {"bits": bits, "goal": setting.get("goal", "error")}
             levels = SparseFit.fitted(feature.name, stats, self.options.model_copy(update=changes)).codec.levels()[0]
             if levels is not None and (value_variance := stats.values.variance[0]):
                 error = float(stats.values.distribution(0).error(np.sort(levels)) / value_variance)

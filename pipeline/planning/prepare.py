@@ -302,17 +302,7 @@ def _option_warnings(table: _Table, spec: TableSpec, sample: Sample) -> Iterator
 
 
 def _roles(config: TableConfig, reused: ReusedFit | None) -> Roles:
-    fit = reused.fit if reused else None
-    return Roles(
-        id=config.id,
-        label=config.label,
-        exact=(*config.keep, *filter(None, (config.src, config.dst))),
-        features=tuple(fit.layout.spans if fit else config.features),
-        sparse=tuple([feature.name for feature in fit.sparse] if fit else config.sparse),
-        dropped=tuple(config.drop),
-        implied=config.named_columns,
-        fitted_bfloat16=tuple(fit.bfloat16 if fit else ()),
-    )
+    return config.hints(config, reused.fit if reused else None)
 
 
 def _sample(source: Source[Any], pieces: list[Piece[Any]], field: pa.Field) -> Iterator[pa.Array]:

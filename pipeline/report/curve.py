@@ -15,6 +15,7 @@ from ...quantization.scheme import get_scheme
 from ...quantization.statistics.sample import RowSample
 from ...storage import Fit
 from ...storage.output.quality import Quality
+from ...storage.table.sparse import dense_fit_options
 from ..forecast.forecaster import SIZES, WIDTHS, Forecaster, Setting, flags_of, options_for, setting_of
 from .stand_ins import choose_stand_ins
 
@@ -182,9 +183,8 @@ class _Predictor:
         self._other_options = options
         if logged_by_auto:
             self._other_options = options.replace(log_scale=[*options.log_scale, *logged_by_auto])
-        sparse = {feature.name for feature in fit.sparse}
-        dense_logged = [name for name in self._other_options.log_scale if name not in sparse]
-        settings = options.replace(log_scale=dense_logged).settings(fit.layout)
+        sparse = [feature.name for feature in fit.sparse]
+        settings = dense_fit_options(self._other_options, sparse).settings(fit.layout)
         self._stand_ins = choose_stand_ins([feature.error or 0 for feature in quality.features], settings, coded)
         chosen = np.unique(self._stand_ins[coded])
         self.sampled = len(chosen) if len(chosen) < coded.sum() else None
