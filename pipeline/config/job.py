@@ -46,6 +46,10 @@ class TableConfig(InputOptions, FitOptions, ColumnRoles):
     """Skip pass 1 and use the fit of this earlier output."""
     statistics: Paths = Field(default_factory=list)
     """Skip pass 1 and fit from the merged statistics of these earlier outputs. May repeat."""
+    fit_rows: int | None = Field(default=None, ge=1)
+    """Fit on about this many rows from all over the input, and then read it once rather than twice."""
+    lean: bool = False
+    """Keep no input row, and no statistics for a later refit, plan or report."""
     format: Literal["arrow", "parquet", "tfrecord", "tfrecord-gzip", "tfrecord-zlib"] = "arrow"
     """The shards' format."""
     num_shards: int | None = Field(default=None, ge=1, le=100_000)

@@ -273,6 +273,7 @@ def _plan_table(
         max_clipped=config.max_clipped,
         max_error=config.max_error,
         collect=collect,
+        lean=config.lean,
         baseline=baselines[0] if baselines else None,
         sparse_baseline=baselines[1] if baselines else None,
         notes=notes,

@@ -26,6 +26,8 @@ class TablePlan(RunInput):
     max_error: Limits
     collect: Stored[FitOptions] | None = None
     """Fit options whose statistics pass 1 gathers, if not the table's."""
+    lean: bool = False
+    """Whether the commit keeps only what reading, reusing the fit and `inspect` need."""
     baseline: Baseline | None = None
     """With a reused fit: each feature's figures on the rows that it was fitted on."""
     sparse_baseline: Baseline | None = None
