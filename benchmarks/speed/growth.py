@@ -2,14 +2,17 @@
 
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from featpack.pipeline import Config, run
 from featpack.storage import RowStore
 
-from .inputs import FOLDER, dataset, repeated
+from .inputs import FOLDER, dataset, floats, repeated
 from .measure import Cost, Figure, featpack, run_all
 
 PLOT = FOLDER / "growth.png"
@@ -43,6 +46,33 @@ def growth(rows: int, repeats: int) -> Iterator[Figure]:
     yield Figure("Peak GB for a single row group", cost["one-group"].gigabytes, "<= 1", "")
     by_length, by_width = {n: cost[f"rows {n}"] for n in lengths}, {w: cost[f"width {w}"] for w in widths}
     _plot({"rows of 128 features": by_length, f"features, at {rows * 128 / 1e6:.0f} million values": by_width})
+
+
+def long_rows(rows: int, repeats: int) -> Iterator[Figure]:
+    """Strings of 500 kB that pass through, as pyarrow writes them by default: 1,024 to a page."""
+    counts = (1500, 6000)
+    costs = run_all({str(count): featpack(_long_strings(count), "--id", "id") for count in counts}, repeats)
+    for count, cost in zip(counts, costs.values(), strict=True):
+        yield Figure(f"Peak GB for {count:,} strings of 500 kB", cost.gigabytes, "<= 1", f"{cost.seconds:.1f} s")
+
+
+def _long_strings(rows: int) -> Path:
+    path = FOLDER / f"strings-{rows}.parquet"
+    if not path.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        texts = pa.chunked_array([pa.array([f"{row:010}" * 50_000 for row in range(1500)])] * (rows // 1500))
+        pq.write_table(pa.table({"id": np.arange(rows), "x": floats(rows, 1)[:, 0], "text": texts}), path)
+    return path
+
+
+def many_classes(rows: int, repeats: int) -> Iterator[Figure]:
+    """A label with a million classes, each of two rows, and 16 features."""
+    classes, path = 1_000_000, FOLDER / "classes.parquet"
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    x = pa.FixedSizeListArray.from_arrays(floats(2 * classes, 16).reshape(-1), 16)
+    pq.write_table(pa.table({"label": np.arange(2 * classes) % classes, "x": x}), path)
+    (cost,) = run_all({"classes": featpack(path, "--label", "label")}, repeats).values()
+    yield Figure("Peak GB for a million classes × 16 features", cost.gigabytes, "<= 1", f"{cost.seconds:.1f} s")
 
 
 def _plot(series: dict[str, dict[int, Cost]]) -> None:

@@ -62,10 +62,13 @@ class Batch:
 
     def slices(self, rows: int) -> Iterator["Batch"]:
         """Batches of at most `rows` rows, each with its share of the problems."""
-        for start in range(0, len(self.data), rows):
-            inside = [bad for bad in self.problems if start <= bad.row < start + rows]
-            problems = [BadValueError(bad.row - start, bad.column, bad.problem) for bad in inside]
-            yield Batch(self.data.slice(start, rows), problems)
+        return (self.slice(start, start + rows) for start in range(0, len(self.data), rows))
+
+    def slice(self, start: int, stop: int) -> "Batch":
+        """Some of the rows, with their problems. The first slice has the count of empty rows."""
+        inside = [bad for bad in self.problems if start <= bad.row < stop]
+        problems = [BadValueError(bad.row - start, bad.column, bad.problem) for bad in inside]
+        return Batch(self.data.slice(start, stop - start), problems, 0 if start else self.empty_rows)
 
 
 @dataclass
@@ -108,7 +111,10 @@ class Source(Protocol[AnyFragment]):
         """At most `parts` pieces with the same rows. A later one may have to decode what comes before it."""
 
     def read(self, piece: Piece[AnyFragment], schema: pa.Schema, batch_rows: int) -> Generator[Batch, None, None]:
-        """The piece's rows, with exactly the columns of `schema`, which is a selection from the survey's."""
+        """The piece's rows, with exactly the columns of `schema`, which is a selection from the survey's.
+
+        A batch has at most `batch_rows` rows, and fewer where they are long: see `sizes.bounded`.
+        """
 
     def row_location(self, piece: Piece[AnyFragment], row: int) -> str:
         """Where a piece's row is, such as its file and line, for error messages."""

@@ -87,5 +87,6 @@ class ParquetShards(ShardFormat):
 
         wanted = pa.schema([schema.field(name) for name in columns])
         reader = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
-        for batch in reader.iter_batches(16_384, columns=columns, use_threads=False):
-            yield batch.select(columns).cast(wanted) if columns else batch
+        for group in range(reader.num_row_groups):  # The writer bounds a row group in bytes.
+            for batch in reader.iter_batches(16_384, [group], columns, use_threads=False):
+                yield batch.select(columns).cast(wanted) if columns else batch

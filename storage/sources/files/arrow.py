@@ -18,6 +18,7 @@ from .input_file import FilePiece, InputFile
 _STEPS = 2**16
 _END_MARKER = b"\xff\xff\xff\xff\0\0\0\0"  # Streams from before Arrow 0.15 have only its second half.
 _RESIDENT_BYTES = 2**25
+_CHECKED_BYTES = 2**26  # Checking a slice brings all its pages into memory.
 
 
 @contextmanager
@@ -88,8 +89,9 @@ class Arrow(TypedFormat):
                 start = len(batch) * max(piece.start - index * _STEPS, 0) // _STEPS
                 stop = len(batch) * min(piece.stop - index * _STEPS, _STEPS) // _STEPS
                 row_bytes = batch.get_total_buffer_size() / max(len(batch), 1)
-                for row in range(start, stop, batch_rows):
-                    part = batch.slice(row, min(batch_rows, stop - row))
+                step = max(min(batch_rows, round(_CHECKED_BYTES / max(row_bytes, 1))), 1)
+                for row in range(start, stop, step):
+                    part = batch.slice(row, min(step, stop - row))
                     part.validate(full=True)  # Offsets come straight from the file.
                     yield Batch(part)
                     resident += int(row_bytes * len(part))

@@ -23,6 +23,7 @@ from .format import FormatSurvey, TypedFormat
 from .input_file import FilePiece, InputFile
 
 _HEADER_BYTES = 2**14
+_BATCH_BYTES = 2**27  # A full batch of float64 features.
 # An array in column order takes one read per column, or one pass if compressed, for each block of this size.
 _BLOCK_BYTES, _COMPRESSED_BLOCK_BYTES = 2**25, 2**27
 
@@ -206,11 +207,9 @@ class NumPy(TypedFormat):
     def read(self, piece: FilePiece, columns: list[str], options: InputOptions, batch_rows: int) -> Iterator[Batch]:
         with _arrays(piece.fragment, options) as arrays:
             members = piece.fragment.details.members or {MATRIX: MATRIX}
-            readers = {
-                name: arrays[member].rows(piece.start, piece.stop, batch_rows)
-                for name, member in members.items()
-                if name in columns or arrays[member].dtype.names
-            }
+            used = {name: arrays[key] for name, key in members.items() if name in columns or arrays[key].dtype.names}
+            batch_rows = min(batch_rows, max(_BATCH_BYTES // max(sum(a.row_bytes for a in used.values()), 1), 1))
+            readers = {name: array.rows(piece.start, piece.stop, batch_rows) for name, array in used.items()}
             for row in range(piece.start, piece.stop, batch_rows):
                 data = {
                     key: array for name, rows in readers.items() for key, array in _columns(name, next(rows)).items()

@@ -11,6 +11,7 @@ from ....quantization.base.layout import MAX_FEATURES
 from ....quantization.errors import DataError, listing
 from ..options import InputOptions, Roles
 from ..reshape import Conformer, logical_schema
+from ..sizes import bounded
 from ..source import Batch, Survey
 from ..spark import vector_sizes
 from ..unify import absence_notes, unify
@@ -101,7 +102,7 @@ def read_piece(
     """The piece's rows with exactly the columns of `schema`. `extend` may add columns that the file does not hold."""
     file = piece.fragment
     file.check_unchanged()
-    batches = extend(format_reader(file.format).read(piece, schema.names, options, batch_rows))
+    batches = extend(bounded(format_reader(file.format).read(piece, schema.names, options, batch_rows)))
     with file_errors(file):
         yield from map(Conformer(schema, options, file.details.partition), batches)
     file.check_unchanged()

@@ -22,6 +22,7 @@ PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY = 0, 2, 3, 8
 _CODECS = {"UNCOMPRESSED": None, "SNAPPY": "snappy", "ZSTD": "zstd", "GZIP": "gzip"}
 _HEADER_BYTES, _MAX_PAGE_BYTES = 1024, 2**26
 _PAGES_AT_ONCE, _BYTES_AT_ONCE = 64, 2**20  # More would leave the processor's cache before they are decoded.
+_LONG_HEADER_BYTES = 2**15  # With the statistics of long values.
 _FIELDS = 9
 
 
@@ -68,6 +69,15 @@ def chunk_ranges(reader: pq.ParquetFile, group: int, leaves: list[int]) -> list[
             raise UnsupportedChunkError
         ranges.append((start, start + entry.total_compressed_size))
     return ranges
+
+
+def page_header(file: pa.NativeFile, start: int, end: int) -> tuple[int, list[int], list[int]]:
+    """Where the header at `start` ends, and its fields and its inner struct's, as `_parse_header` gives them."""
+    data = np.frombuffer(file.read_at(max(min(_LONG_HEADER_BYTES, end - start), 0), start), np.uint8)
+    length = _parse_header(data, fields := np.empty((2, _FIELDS), np.int64))
+    if not length or fields[0, 2:4].min() < 0:
+        raise UnsupportedChunkError
+    return start + length, fields[0].tolist(), fields[1].tolist()
 
 
 class PageReader:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
-from functools import partial
 from itertools import accumulate, chain
 
 import pyarrow as pa
@@ -13,11 +12,14 @@ import pyarrow.parquet as pq
 from ....base.columns import is_vector, item_type, plain_array
 from ....filesystems.remote_file import RemoteFile
 from ...options import InputOptions, Roles
+from ...sizes import MAX_BATCH_BYTES
 from ...source import Batch, Piece
 from ..format import TypedFormat, stored_names
 from ..input_file import FilePiece, InputFile
+from .long_columns import LongColumns, long_columns, read_in_steps, variable_leaves
 from .pages import UnsupportedChunkError, chunk_ranges
 from .scalars import FLOAT_TYPES, read_scalars, scalar_leaves
+from .strings import read_strings
 from .vectors import read_vectors, vector_leaves
 
 # Any buffer makes the reader stream pages, instead of loading a whole column chunk. Each column has its own.
@@ -45,15 +47,7 @@ class Parquet(TypedFormat):
 
     def read(self, piece: FilePiece, columns: list[str], options: InputOptions, batch_rows: int) -> Iterator[Batch]:
         with piece.fragment.open() as opened:
-            reopen = partial(
-                pq.ParquetFile,
-                opened,
-                buffer_size=_BUFFER_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-                arrow_extensions_enabled=False,
-            )
-            reader, row = reopen(), piece.start
+            reader, row = _open(opened), piece.start
             stored = reader.schema_arrow
             held = dict.fromkeys(stored_names(columns, stored.names))
             chosen = list({name: None for name in columns if name in held} | held)
@@ -65,9 +59,20 @@ class Parquet(TypedFormat):
                 if "Expected all lists to be of size" not in str(error):
                     raise
                 # Arrow writes a null in a column of fixed-size lists, but can read it only as a plain list.
-                reader = reopen(metadata=_without_arrow_types(reader.metadata))
+                reader = _open(opened, _without_arrow_types(reader.metadata))
                 for batch in _read_row_range(opened, reader, chosen, batch_rows, row, piece.stop):
                     yield Batch(batch.cast(pa.schema(map(stored.field, batch.schema.names))))
+
+
+def _open(file: pa.NativeFile, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        file,
+        metadata=metadata,
+        buffer_size=_BUFFER_BYTES,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        arrow_extensions_enabled=False,
+    )
 
 
 def _without_arrow_types(metadata: pq.FileMetaData) -> pq.FileMetaData:
@@ -77,19 +82,54 @@ def _without_arrow_types(metadata: pq.FileMetaData) -> pq.FileMetaData:
 
 
 def _read_row_group(
-    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, group: int
+    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, group: int, leaves: dict[int, str]
 ) -> Iterator[pa.RecordBatch]:
-    """A row group's batches. If the page reader meets something that it does not support, pyarrow reads the rest."""
+    """A row group's batches. Columns with long rows are read apart, and shorten the batches of the others."""
+    long = LongColumns()
+    with suppress(UnsupportedChunkError):  # pyarrow reports the damage.
+        long = long_columns(file, reader, group, leaves, batch_rows) if leaves else long
+
+    def in_steps(names: list[str], mean_bytes: float) -> Iterator[pa.RecordBatch]:
+        own = _open(file, reader.metadata)  # A reader has one batch size for all its iterators.
+        yield from read_in_steps(own, _read_with_pyarrow(own, group, names, 1), mean_bytes, batch_rows)
+
+    streams = [in_steps(long.stepped, long.row_bytes)] if long.stepped else []
+    for name, leaf in long.streamed.items():
+        share = MAX_BATCH_BYTES // 2 // len(long.streamed)
+        strings = read_strings(file, reader, group, name, leaf, batch_rows, share)
+        streams.append(_with_fallback(strings, in_steps([name], 0)))
+    short = [name for name in columns if name not in long.streamed and name not in long.stepped] if streams else columns
+    pages = _read_pages(file, reader, short, batch_rows, group)
+    rest = _with_fallback(pages, _read_with_pyarrow(reader, group, short, batch_rows))
+    return _side_by_side([rest] * bool(short) + streams) if streams else rest
+
+
+def _with_fallback(pages: Iterator[pa.RecordBatch], fallback: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """If a page reader meets something that it does not support, pyarrow reads the rest."""
     done = 0
     with suppress(UnsupportedChunkError):
-        for batch in _read_pages(file, reader, columns, batch_rows, group):
+        for batch in pages:
             yield batch
             done += len(batch)
         return
-    for batch in _read_with_pyarrow(reader, group, columns, batch_rows):
+    for batch in fallback:
         if done < len(batch):
             yield batch.slice(done) if done else batch
         done = max(done - len(batch), 0)
+
+
+def _side_by_side(streams: list[Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
+    """Join streams that have other columns of the same rows, in batches of any lengths."""
+    heads = [next(stream, None) for stream in streams]
+    while len(held := [head for head in heads if head is not None]) == len(streams):
+        rows = min(map(len, held))
+        columns = {name: head[name][:rows] for head in held for name in head.schema.names}
+        yield pa.record_batch(columns)
+        heads = [
+            head[rows:] if len(head) > rows else next(rest, None) for head, rest in zip(held, streams, strict=True)
+        ]
+    if held:
+        raise pa.ArrowInvalid("the columns of a row group differ in their rows")
 
 
 def _read_pages(
@@ -147,10 +187,11 @@ def _read_row_range(
     sizes = (reader.metadata.row_group(group).num_rows for group in range(reader.num_row_groups))
     bounds = list(accumulate(sizes, initial=0))
     groups = [group for group in range(reader.num_row_groups) if bounds[group + 1] > start and bounds[group] < stop]
+    leaves = variable_leaves(reader, columns)
     with closing(_prefetched(file, reader, columns, groups)) as prefetched:
         for group in prefetched:
             row = bounds[group]
-            for batch in _read_row_group(file, reader, columns, batch_rows, group):
+            for batch in _read_row_group(file, reader, columns, batch_rows, group, leaves):
                 first, last = max(start - row, 0), min(stop - row, len(batch))
                 if first < last:
                     yield batch if last - first == len(batch) else batch.slice(first, last - first)
