@@ -16,6 +16,8 @@ from ..statistics.summary import Summary
 
 # Below this ratio of squared errors, the cross term between conversion and coding is at most 0.02% of the total.
 _NEGLIGIBLE_CAST = 1e-8
+# The decoded values' class sums serve only one figure of the report, which is not worth a second copy of huge ones.
+_MAX_CLASS_CELLS = 2**22
 
 
 @dataclass(eq=False)
@@ -41,13 +43,16 @@ class Damage(Summary):
         return cls(**{**plain, "classes": plain["classes"] and Summary.load(plain["classes"])})
 
     def merge(self, other: "Damage") -> "Damage":
+        classes = self.classes or other.classes
+        if self.classes and other.classes:
+            classes = self.classes.merge(other.classes, _MAX_CLASS_CELLS)
         return Damage(
             self.squared_error + other.squared_error,
             self.clipped + other.clipped,
             self.lost + other.lost,
             self.cosine_error + other.cosine_error,
             self.cosine_rows + other.cosine_rows,
-            self.classes.merge(other.classes) if self.classes and other.classes else self.classes or other.classes,
+            classes,
         )
 
 
@@ -87,7 +92,7 @@ class DamageMeter:
         else:
             decoded = self._codec.decode(packed)
             self._compare(x, decoded)
-            self._classes = self._classes or ClassCollector(self._codec.width)
+            self._classes = self._classes or ClassCollector(self._codec.width, _MAX_CLASS_CELLS)
             self._classes.add(decoded, labels)
         if casts:
             self._add_cast_errors(casts, x, packed, self._error - error_before)

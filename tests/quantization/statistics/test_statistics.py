@@ -14,6 +14,7 @@ from featpack.quantization.statistics import features, tally
 from featpack.quantization.statistics.classes import ClassCollector, Labels
 from featpack.quantization.statistics.distribution import Distribution
 from featpack.quantization.statistics.sketch import MAX_BINS, Sketch, reference_sketch
+from featpack.quantization.statistics.summary import Summary
 from featpack.quantization.statistics.table import Statistics, StatisticsCollector
 from support.data import normal, shared_matrix
 
@@ -130,6 +131,27 @@ def test_class_sums_skip_missing_values_and_unlabelled_rows():
     merged = first.result().merge(second.result())
     assert (merged.labels, merged.rows.tolist()) == (["a", "b"], [1, 3])
     np.testing.assert_array_equal(merged.means, [[5, np.nan], [4, 6]])
+
+
+@pytest.mark.parametrize("names", [False, True])
+def test_class_sums_are_the_same_however_rows_are_divided(names):
+    x, members = normal(4000, 3).round(), np.random.default_rng(0).zipf(1.5, 4000) % 200
+    x[3000::5, 1] = np.nan
+    parts = [ClassCollector(3), ClassCollector(3)]
+    for start in range(0, len(x), 250):
+        classes, inverse = np.unique(members[start : start + 250], return_inverse=True)
+        labels = [f"c{label:03}" if names else label for label in classes.tolist()]
+        parts[start >= 2000].add(x[start : start + 250], Labels(labels, inverse))
+        if start == 500:
+            early = parts[0].result()
+    assert early.rows.sum() == 750
+    complete = parts[0].result()
+    assert complete.to_plain()["counts"].shape == (len(complete.labels), 1)
+    merged = Summary.load(complete.to_plain()).merge(pickle.loads(pickle.dumps(parts[1].result())))
+    by_class = [x[members == label] for label in np.unique(members)]
+    assert merged.rows.max() > 255 and merged.rows.tolist() == [len(rows) for rows in by_class]
+    np.testing.assert_array_equal(merged.counts, [np.isfinite(rows).sum(axis=0) for rows in by_class])
+    np.testing.assert_array_equal(merged.sums, [np.nansum(rows, axis=0) for rows in by_class])
 
 
 def test_class_sums_are_dropped_when_a_merge_exceeds_the_class_limit(monkeypatch):
