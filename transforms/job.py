@@ -9,19 +9,18 @@ import apache_beam as beam
 from apache_beam.pvalue import AsIter, AsList
 
 from ..quantization.errors import FeatpackError, error_for
-from ..quantization.statistics.summary import Summary
 from ..storage.filesystems import files
 from ..storage.job.commit import commit
 from ..storage.job.folder import Receipt, Result
 from ..storage.job.plan import Plan
 from ..storage.output.manifest import MANIFEST
 from . import progress
-from .combiners import MergeSummaries
+from .sample import SampleUnit, save_sample_fit
 from .scan import ScanUnit, save_fit
+from .spill import LazyParts, MergeSpilled, Part, Spilled
 from .steps import COUNTS, FAULTS, Fault, PlanFile, UnitDoFn
 from .write import WriteUnit
 
-Part = tuple[tuple[int, str], Summary]
 _MAX_UNITS_WITHOUT_FANOUT = 64
 
 
@@ -34,6 +33,7 @@ class PackFiles(beam.PTransform):
         plan: Where workers find the plan.
         units: The number of units in the plan.
         unfitted: The indices of the tables that need pass 1.
+        sampled: The indices of those that are first fitted on a sample.
         pack: Whether to run pass 2.
         stop_marker: A path unique to this submission. Once a file exists there, the job starts no more units and
             commits nothing. The driver writes an empty file to cancel the job. A failed job writes its result there,
@@ -42,31 +42,56 @@ class PackFiles(beam.PTransform):
     """
 
     def __init__(
-        self, plan: PlanFile, units: int, unfitted: Iterable[int], pack: bool, stop_marker: str | None, raises: bool
+        self,
+        plan: PlanFile,
+        units: int,
+        unfitted: Iterable[int],
+        sampled: Iterable[int],
+        pack: bool,
+        stop_marker: str | None,
+        raises: bool,
     ) -> None:
         super().__init__()
-        self._units, self._raises = units, raises
+        self._units, self._sampled, self._raises = units, frozenset(sampled), raises
         self._plan, self._unfitted, self._pack, self._stop_marker = plan, frozenset(unfitted), pack, stop_marker
 
     def _merge(self) -> beam.PTransform:
         """Merge summaries by key. Many units need two levels, or one worker would fetch all the summaries of a key."""
-        merge = beam.CombinePerKey(MergeSummaries())
+        merge = beam.CombinePerKey(MergeSpilled(self._plan))
         return merge.with_hot_key_fanout(math.isqrt(self._units)) if self._units > _MAX_UNITS_WITHOUT_FANOUT else merge
+
+    def _spread(self, start: beam.PCollection, suffix: str) -> beam.PCollection:
+        """The units' numbers. Grouping spreads them, evenly on the local runner, which assigns keys round-robin."""
+        keyed = start | f"ListUnits{suffix}" >> beam.FlatMap(_list_units, self._plan)
+        return keyed | f"Spread{suffix}" >> beam.GroupByKey() | f"Keys{suffix}" >> beam.Keys()
 
     def expand(self, root: beam.pvalue.PBegin) -> beam.PCollection:
         """Build the graph: list the units, scan and fit, write, and commit."""
         start = root | "Start" >> beam.Impulse()
-        # Grouping by unit spreads the work, evenly on the local runner, which assigns keys round-robin.
-        keyed_units = start | "ListUnits" >> beam.FlatMap(_list_units, self._plan)
-        units = keyed_units | "Spread" >> beam.GroupByKey() | beam.Keys()
+        units = scan_units = self._spread(start, "")
         # Each is a side input, or stays empty if its pass does not run.
+        sample_saved: object = []
         pass1_faults: object = []
         faults: object = []
         receipts: object = []
         parts: object = []
+        if self._sampled:
+            sample = _Stoppable(self._plan, SampleUnit(self._plan, self._sampled), self._stop_marker)
+            # The sample's faults are dropped: pass 1 reads the same rows, and reports the first fault of all.
+            sampled = units | "Sample" >> beam.ParDo(sample).with_outputs(FAULTS, main="parts")
+            # As a side input, this holds pass 1 back until every sample's fit is saved.
+            sample_saved = AsList(
+                sampled.parts
+                | "MergeSample" >> self._merge()
+                | "KeySampleByTable" >> beam.Map(_key_by_table)
+                | "GatherSample" >> beam.GroupByKey()
+                | "FitSample" >> beam.FlatMap(save_sample_fit, self._plan)
+            )
+            # The local runner deadlocks if two steps with side inputs share their input and one waits for the other.
+            scan_units = self._spread(root | "StartScan" >> beam.Impulse(), "ForScan")
         if self._unfitted:
-            scan = _Stoppable(self._plan, ScanUnit(self._plan, self._unfitted), self._stop_marker)
-            scanned = units | "Scan" >> beam.ParDo(scan).with_outputs(FAULTS, COUNTS, main="parts")
+            scan = _Stoppable(self._plan, ScanUnit(self._plan, self._unfitted, self._sampled), self._stop_marker)
+            scanned = scan_units | "Scan" >> beam.ParDo(scan, sample_saved).with_outputs(FAULTS, COUNTS, main="parts")
             fit_faults = (
                 scanned.parts
                 | "MergeStatistics" >> self._merge()
@@ -113,7 +138,7 @@ def _list_units(_: bytes, plan_file: PlanFile) -> Iterator[tuple[int, bytes]]:
         yield unit, b""
 
 
-def _key_by_table(part: Part) -> tuple[int, tuple[str, Summary]]:
+def _key_by_table(part: Part) -> tuple[int, tuple[str, Spilled]]:
     (table, name), summary = part
     return table, (name, summary)
 
@@ -141,9 +166,10 @@ def _conclude(
     if stopped := read_stop_marker(stop_marker):
         return stopped  # Leave `result.json` alone: a rerun may be writing it.
     if not faults:
-        by_table: dict[int, dict[str, Summary]] = defaultdict(dict)
-        for (table, name), summary in parts:
-            by_table[table][name] = summary
+        merged: dict[int, list[tuple[str, Spilled]]] = defaultdict(list)
+        for table, part in map(_key_by_table, parts):
+            merged[table].append(part)
+        by_table = {table: LazyParts(named) for table, named in merged.items()}
         try:
             with progress.working(plan.job):
                 commit(plan, [Receipt.model_validate_json(receipt) for receipt in receipts], by_table)

@@ -79,7 +79,10 @@ class Fault(NamedTuple):
 
 
 class UnitReader:
-    """Iterates over a unit's usable rows. `reject` hears of the others, with their place and their values."""
+    """Iterates over a unit's usable rows. `reject` hears of the others, with their place and their values.
+
+    With a `fit` the rows are packed. If that fit is of a `sample`, this is pass 1, and may raise `UnseenValueError`.
+    """
 
     def __init__(
         self,
@@ -87,15 +90,16 @@ class UnitReader:
         unit: int,
         fit: Fit | None,
         reject: Callable[[Callable[[], str], BadValueError, pa.RecordBatch], None],
+        sample: bool = False,
     ) -> None:
-        self._plan, self._unit, self._fit, self._reject = plan, unit, fit, reject
+        self._plan, self._unit, self._fit, self._reject, self._sample = plan, unit, fit, reject, sample
         self.read = self.rejected = 0
         self.empty_rows = Counter[str]()
 
     def __iter__(self) -> Iterator[Rows]:
         table = self._plan.tables[self._plan.units[self._unit].table]
-        spec, source, step = table.spec, table.source, 2 if self._fit else 1
-        parser = RowParser(spec, self._fit, skip=table.on_bad_row == "skip")
+        spec, source, step = table.spec, table.source, 2 if self._fit and not self._sample else 1
+        parser = RowParser(spec, self._fit, skip=table.on_bad_row == "skip", sample=self._sample)
         schema = spec.input_schema if self._fit else spec.fit_schema
         for piece in self._plan.pieces(self._unit):
             row = 0

@@ -1,4 +1,4 @@
-"""Pass 2: pack each unit into a shard."""
+"""Pass 2: pack each unit into a shard. Under `--fit-rows`, pass 1 may have done that already."""
 
 import io
 import json
@@ -24,8 +24,9 @@ from ..storage.output.gigl import shard_columns
 from ..storage.output.manifest import Shard
 from ..storage.output.shards import Stamp, shard_format
 from ..storage.table.fit import Fit
-from ..storage.table.packing import TableCollector, TableMeter
+from ..storage.table.packing import TableCollector, TableMeter, damage_parts
 from . import progress
+from .spill import keyed_parts
 from .steps import COUNTS, UnitDoFn, UnitReader, count
 
 
@@ -33,39 +34,68 @@ class WriteUnit(UnitDoFn):
     """Emits `((table, part), summary)`, and the unit's `Receipt` as JSON. A unit that has a receipt is not redone."""
 
     def work(self, plan: Plan, unit: int) -> Iterator[Any]:
-        index, folder = plan.units[unit].table, plan.folder
-        fitted = folder.read_fitted(index)
-        fit = folder.read_fit(fitted.fit)
-        path = folder.name(JobFile.RECEIPT, table=index, unit=unit, fit_id=fit.fit_id)
-        if finished := _finished(plan, path):
-            receipt, statistics = finished
-            count("units_resumed", 1)
+        index = plan.units[unit].table
+        fitted = plan.folder.read_fitted(index)
+        fit = plan.folder.read_fit(fitted.fit)
+        if fitted.sampled_rows is None:
+            receipt, statistics = pack_unit(plan, unit, fit, gather=fitted.summaries is None)
+            count_clipped(statistics)
+            # A sample's fit that was turned down may have had the same id, and its units hold all statistics.
+            parts = statistics.parts if fitted.summaries is None else damage_parts(statistics)
+            yield from keyed_parts(plan.folder, index, parts)
+        elif finished := _finished(plan, unit, fit):  # Pass 1 has packed it, and has merged its errors.
+            receipt = finished
             progress.report(plan.job, 2, plan.units[unit].weight)
         else:
-            receipt, statistics = _pack(plan, unit, fit, gather=fitted.summaries is None)
-            folder.write_statistics(receipt.summaries, statistics)
-            folder.write(path, receipt.model_dump_json().encode())
+            receipt, _ = pack_unit(plan, unit, fit)
         count("rows_read", receipt.read)
         count("rows_written", receipt.shard.rows)
         count("rows_rejected", receipt.rejected)
         count("bytes_written", receipt.shard.bytes)
-        count("values_clipped", int(cast(Damage, statistics.parts["damage"]).clipped.sum()))
         yield beam.pvalue.TaggedOutput(COUNTS, receipt.model_dump_json())
-        yield from (((index, name), part) for name, part in statistics.parts.items())
 
 
-def _finished(plan: Plan, path: str) -> tuple[Receipt, Statistics] | None:
-    """An earlier attempt's work, if all of it is still there."""
+def count_clipped(statistics: Statistics) -> None:
+    """Add the values that these statistics show as clipped to the job's counter."""
+    count("values_clipped", int(cast(Damage, statistics.parts["damage"]).clipped.sum()))
+
+
+def pack_unit(
+    plan: Plan, unit: int, fit: Fit, *, gather: bool = False, sample: bool = False
+) -> tuple[Receipt, Statistics]:
+    """Write a unit's shard and receipt, unless an earlier attempt has. The statistics hold the measured errors.
+
+    With `gather`, they also hold all that pass 1 gathers. For `sample`, see `UnitReader`.
+    """
+    folder = plan.folder
+    if (receipt := _finished(plan, unit, fit)) and (summaries := folder.read(receipt.summaries)):
+        statistics = Statistics.from_plain(from_bytes(summaries))
+        if "rows" in statistics.parts or not gather:
+            count("units_resumed", 1)
+            progress.report(plan.job, 1 if sample else 2, plan.units[unit].weight)
+            return receipt, statistics
+    receipt, statistics = _pack(plan, unit, fit, gather, sample)
+    folder.write_statistics(receipt.summaries, statistics)
+    folder.write(_receipt_name(plan, unit, fit), receipt.model_dump_json().encode())
+    return receipt, statistics
+
+
+def _receipt_name(plan: Plan, unit: int, fit: Fit) -> str:
+    return plan.folder.name(JobFile.RECEIPT, table=plan.units[unit].table, unit=unit, fit_id=fit.fit_id)
+
+
+def _finished(plan: Plan, unit: int, fit: Fit) -> Receipt | None:
+    """An earlier attempt's receipt, if its shard and rejects are still there."""
     folder, system = plan.folder, files.filesystem(plan.output)
-    if (content := folder.read(path)) is None:
+    if (content := folder.read(_receipt_name(plan, unit, fit))) is None:
         return None
     receipt = Receipt.model_validate_json(content)
-    shard, summaries = system.stat(folder.path(receipt.shard.path)), folder.read(receipt.summaries)
-    if summaries is None or shard is None or shard.size != receipt.shard.bytes:
+    shard = system.stat(folder.path(receipt.shard.path))
+    if shard is None or shard.size != receipt.shard.bytes:
         return None
     if receipt.rejects and not system.stat(folder.path(receipt.rejects)):
         return None
-    return receipt, Statistics.from_plain(from_bytes(summaries))
+    return receipt
 
 
 class _HashingSink(io.RawIOBase):
@@ -85,8 +115,7 @@ class _HashingSink(io.RawIOBase):
         return self.size
 
 
-def _pack(plan: Plan, unit: int, fit: Fit, gather: bool) -> tuple[Receipt, Statistics]:
-    """With `gather`, also take the statistics that a skipped pass 1 would have."""
+def _pack(plan: Plan, unit: int, fit: Fit, gather: bool, sample: bool) -> tuple[Receipt, Statistics]:
     index, folder, system = plan.units[unit].table, plan.folder, files.filesystem(plan.output)
     table = plan.tables[index]
     spec, kind = table.spec, shard_format(table.format)
@@ -113,7 +142,7 @@ def _pack(plan: Plan, unit: int, fit: Fit, gather: bool) -> tuple[Receipt, Stati
             reject_sinks[0].write(json.dumps(entry).encode() + b"\n")
 
         reader, sink = (
-            UnitReader(plan, unit, fit, reject),
+            UnitReader(plan, unit, fit, reject, sample),
             _HashingSink(stack.enter_context(system.create(folder.path(path)))),
         )
         with kind.writer(cast(BinaryIO, sink), columns.written_schema, stamp) as writer:

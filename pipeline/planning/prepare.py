@@ -32,6 +32,7 @@ from ...storage.table.roles import TableSpec, resolve
 from ..config.job import Config, TableConfig
 from .partition import plan_units
 from .reuse import ReusedFit, conform, inherit, reused_fit
+from .sample import add_sample
 
 _SAMPLED_ROWS = 2**20
 # Increment this when a plan's meaning changes, so that a job begun by older code starts afresh.
@@ -45,6 +46,11 @@ class Job:
     plan: Plan
     checksum: str
     unfitted: list[int]
+
+    @property
+    def sampled(self) -> set[int]:
+        """Those of the `unfitted` tables that are first fitted on a sample."""
+        return {unit.table for unit in self.plan.units if unit.sample} & set(self.unfitted)
 
 
 @dataclass
@@ -254,6 +260,8 @@ def _plan_table(
             notes += survey.notes + source.check_duplicates(survey, {} if job.allow_duplicates else table.other_runs)
             notes += _option_warnings(table, spec, sample)
             units = plan_units(index, source, survey.pieces, spec.layout.width, workers, config.num_shards)
+            if config.fit_rows and pack and not reused:  # Otherwise the input is read only once as it is.
+                add_sample(units, source, survey.pieces, spec.layout.width, config.fit_rows, workers)
         baselines = reused.quality.baselines() if reused else None
     with _naming(table.name, job):
         for option, limits in (("--max-clipped", config.max_clipped), ("--max-error", config.max_error)):

@@ -18,7 +18,7 @@ def transform_of(job: Job, stop_marker: str | None = None, raises: bool = False)
     """Return the transform that runs `job`. See `PackFiles` for `stop_marker` and `raises`."""
     folder = job.plan.folder
     plan_file = PlanFile(folder.path(folder.plan), job.checksum, buckets.current())
-    return PackFiles(plan_file, len(job.plan.units), job.unfitted, job.plan.pack, stop_marker, raises)
+    return PackFiles(plan_file, len(job.plan.units), job.unfitted, job.sampled, job.plan.pack, stop_marker, raises)
 
 
 def start(transform: PackFiles, runner: Any, options: dict[str, Any]) -> Any:

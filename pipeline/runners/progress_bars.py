@@ -13,6 +13,7 @@ from ...storage.filesystems import files
 from ..planning.prepare import Job
 
 _PASS_NAMES = {1: "Pass 1: statistics", 2: "Pass 2: packing"}
+_SAMPLED_PASS_NAMES = {1: "Pass 1: statistics and packing", 2: "Pass 2: packing what is left"}
 _SECONDS_BETWEEN_LINES = 10
 _POLL_SECONDS = 1
 
@@ -30,7 +31,8 @@ def show_progress(job: Job, in_process: bool) -> Iterator[Callable[[int, float],
     }
     done, next_line = dict.fromkeys(totals, 0.0), dict.fromkeys(totals, 0.0)
     bars = Progress(console=console, disable=not console.is_terminal, refresh_per_second=4)
-    tasks = {step: bars.add_task(_PASS_NAMES[step], total=total) for step, total in totals.items() if total}
+    names = _SAMPLED_PASS_NAMES if job.sampled else _PASS_NAMES
+    tasks = {step: bars.add_task(names[step], total=total) for step, total in totals.items() if total}
 
     def advance(step: int, weight: float) -> None:
         if step not in tasks:
@@ -40,7 +42,7 @@ def show_progress(job: Job, in_process: bool) -> Iterator[Callable[[int, float],
             fraction = min(done[step] / totals[step] + 1e-9, 1)
             bars.update(tasks[step], completed=fraction * totals[step])
             if not console.is_terminal and next_line[step] < (float("inf") if fraction == 1 else time.monotonic()):
-                console.print(f"{_PASS_NAMES[step]} {fraction:.0%}")
+                console.print(f"{names[step]} {fraction:.0%}")
                 next_line[step] = float("inf") if fraction == 1 else time.monotonic() + _SECONDS_BETWEEN_LINES
 
     polling = nullcontext() if in_process else _poll_job_folder(job, advance)
@@ -52,20 +54,22 @@ def show_progress(job: Job, in_process: bool) -> Iterator[Callable[[int, float],
 def _poll_job_folder(job: Job, advance: Callable[[int, float], None]) -> Iterator[None]:
     """Poll the job's folder in a thread. Pass 1 writes a file for each table, and pass 2 a receipt for each unit."""
     plan, system, ended = job.plan, files.filesystem(job.plan.output), threading.Event()
-    unfitted, written = set(job.unfitted), set[int]()
+    unfitted, sampled, done = set(job.unfitted), job.sampled, {1: set[int](), 2: set[int]()}
+
+    def finish(step: int, units: set[int]) -> None:
+        if new := units - done[step]:
+            done[step].update(new)
+            advance(step, sum(plan.units[unit].weight for unit in new))
 
     def poll() -> None:
         for table in range(len(plan.tables)):
-            if table in unfitted:
-                if not system.stat(plan.folder.path(plan.folder.fitted(table))):
-                    continue
+            if table in unfitted and system.stat(plan.folder.path(plan.folder.fitted(table))):
                 unfitted.remove(table)
-                advance(1, sum(unit.weight for unit in plan.units if unit.table == table))
-            receipts = system.walk(plan.folder.path(plan.folder.receipts(table)))
-            numbers = (receipt.path.rpartition("/")[2].partition("-")[0] for receipt in receipts)
-            if new := {int(number) for number in numbers if number.isdigit()} - written:
-                written.update(new)
-                advance(2, sum(plan.units[unit].weight for unit in new))
+                finish(1, {number for number, unit in enumerate(plan.units) if unit.table == table})
+            if table in sampled or table not in unfitted:
+                receipts = system.walk(plan.folder.path(plan.folder.receipts(table)))
+                numbers = (receipt.path.rpartition("/")[2].partition("-")[0] for receipt in receipts)
+                finish(1 if table in unfitted else 2, {int(number) for number in numbers if number.isdigit()})
 
     def watch() -> None:
         pause, last = float(_POLL_SECONDS), False

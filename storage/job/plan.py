@@ -16,6 +16,9 @@ from ..output.run_input import RunInput
 from ..sources import Piece
 from .folder import JobFolder
 
+Span = tuple[int, int, int, int, int | None]
+"""A piece as the plan stores it: the index of its fragment, then start, stop, weight and rows."""
+
 
 class TablePlan(RunInput):
     """A table's input, and what the job is to make of it."""
@@ -34,13 +37,27 @@ class TablePlan(RunInput):
     notes: list[str] = Field(default_factory=list)
     """Warnings for the user."""
 
+    def piece(self, span: Span) -> Piece[Any]:
+        """The piece of the table's source that `span` stands for."""
+        return Piece(self.source.fragments[span[0]], *span[1:])
+
+
+class SampledPiece(Record):
+    """A piece that gives rows to the sample of `--fit-rows`."""
+
+    span: Span
+    rows: int
+    whole: bool
+    """Whether the rows are drawn from all of the piece, rather than being its first."""
+
 
 class Unit(Record):
     """What one worker reads at a time, and the rows of one shard."""
 
     table: int
-    ranges: list[tuple[int, int, int, int, int | None]]
-    """A piece each: the index of its fragment, then start, stop, weight and rows."""
+    ranges: list[Span]
+    sample: list[SampledPiece] = Field(default_factory=list)
+    """The part of the table's sample that this unit's worker reads. It may lie in other units."""
 
     @property
     def weight(self) -> int:
@@ -71,9 +88,7 @@ class Plan(Record):
 
     def pieces(self, unit: int) -> Iterator[Piece[Any]]:
         """The pieces that a unit reads, in order."""
-        fragments = self.tables[self.units[unit].table].source.fragments
-        for fragment, start, stop, weight, rows in self.units[unit].ranges:
-            yield Piece(fragments[fragment], start, stop, weight, rows)
+        return map(self.tables[self.units[unit].table].piece, self.units[unit].ranges)
 
 
 def parse_plan(content: bytes) -> Plan:

@@ -44,14 +44,22 @@ class Rows:
     packed: np.ndarray | None = None
 
 
-class RowParser:
-    """With a `fit` it also encodes, since a row can turn out unusable only then."""
+class UnseenValueError(Exception):
+    """The fit of a sample cannot hold a row. The message says why, as a predicate of "the fit"."""
 
-    def __init__(self, spec: TableSpec, fit: Fit | None = None, *, skip: bool = False) -> None:
-        self._spec, self._fit, self._skip = spec, fit, skip
-        self._sizes = {feature.name: feature.size for feature in fit.sparse} if fit else spec.sparse_size
+
+class RowParser:
+    """With a `fit` it also encodes, since a row can turn out unusable only then.
+
+    If the fit is only of a `sample`, such a row is not bad, since a fit of all rows may hold it: `UnseenValueError`.
+    """
+
+    def __init__(self, spec: TableSpec, fit: Fit | None = None, *, skip: bool = False, sample: bool = False) -> None:
+        self._spec, self._fit, self._skip, self._sample = spec, fit, skip, sample
+        final = None if sample else fit
+        self._sizes = {feature.name: feature.size for feature in final.sparse} if final else spec.sparse_size
         self._unmarked = np.zeros(spec.layout.width, bool)
-        if not fit and spec.fit_options.fill is None and not get_scheme(spec.fit_options.scheme).has_mask:
+        if not final and spec.fit_options.fill is None and not get_scheme(spec.fit_options.scheme).has_mask:
             self._unmarked = ~spec.layout.select("--raw", spec.fit_options.raw)
 
     def parse(self, data: pa.RecordBatch, known: Iterable[BadValueError] = ()) -> tuple[Rows, list[BadValueError]]:
@@ -81,9 +89,7 @@ class RowParser:
         problems += [problem for _, sparse_problems in sparse for problem in sparse_problems]
         labels = to_labels(data.column(spec.label)) if spec.label else None
         rows = Rows(data, x, labels, [batch for batch, _ in sparse], casts)
-        if not problems and self._fit:
-            rows.packed, problems = _encode(self._fit, x, self._skip)
-        elif not problems and self._unmarked.any():
+        if not problems and self._unmarked.any():
             missing = np.isnan(x) & self._unmarked
             problem = (
                 f"the value is missing, and the {spec.fit_options.scheme} format has no way to mark that. "
@@ -94,7 +100,24 @@ class RowParser:
                 BadValueError(row, names[missing[row].argmax()], problem)
                 for row in np.flatnonzero(missing.any(1)).tolist()
             ]
+        if not problems and self._fit and self._sample:
+            rows.packed = _encode_with_sample_fit(self._fit, rows)
+        elif not problems and self._fit:
+            rows.packed, problems = _encode(self._fit, x, self._skip)
         return rows, problems
+
+
+def _encode_with_sample_fit(fit: Fit, rows: Rows) -> np.ndarray:
+    for feature, sparse in zip(fit.sparse, rows.sparse, strict=True):
+        if sparse.entries.size > feature.size:
+            raise UnseenValueError(f"lacked the largest indices of {feature.name} (sparse_size would state them)")
+    try:
+        return fit.codec.encode(rows.x)
+    except BadValueError as bad:
+        name = fit.named(bad).column
+        if np.isnan(rows.x[bad.row, int(bad.column)]):
+            raise UnseenValueError(f"could not mark {name} as missing (--nullable or --fill would let it)") from None
+        raise UnseenValueError(f"could not hold a value of {name}") from None
 
 
 def _encode(fit: Fit, x: np.ndarray, find_all: bool) -> tuple[np.ndarray, list[BadValueError]]:
@@ -152,6 +175,17 @@ class TableMeter:
         """The measured errors, by the name of their part in the statistics."""
         sparse = {f"damage_sparse_{index}": meter.result() for index, meter in enumerate(self._sparse)}
         return {"damage": self._dense.result(), **sparse}
+
+
+def damage_parts(statistics: Statistics) -> dict[str, Summary]:
+    """The parts that a `TableMeter` gave the statistics."""
+    return {name: part for name, part in statistics.parts.items() if name.startswith("damage")}
+
+
+def without_damage(statistics: Statistics) -> Statistics:
+    """The statistics of the input alone."""
+    measured = damage_parts(statistics)
+    return Statistics({name: part for name, part in statistics.parts.items() if name not in measured})
 
 
 def fit_table(spec: TableSpec, statistics: Statistics) -> Fit:
