@@ -39,12 +39,13 @@ def main(arguments: argparse.Namespace) -> None:
     paths, size = sorted(file.path for file in cleaned.removed), sum(file.size for file in cleaned.removed)
     if arguments.json:
         result = {"dry_run": arguments.dry_run, "removed": paths, "bytes": size, "spared_jobs": cleaned.spared}
-        print(json.dumps({"status": 0, **result}))
+        print(json.dumps({"status": 0, **result, "folder_bytes": cleaned.folder_bytes}))
         return
     if arguments.dry_run and paths:
         print(*paths, sep="\n")
     verb = "Would remove" if arguments.dry_run else "Removed"
-    print(f"{verb} {len(paths):,} file{'s' * (len(paths) != 1)} ({decimal(size)}).")
+    left = "" if cleaned.folder_bytes is None else f", leaving {decimal(cleaned.folder_bytes)} in the folder"
+    print(f"{verb} {len(paths):,} file{'s' * (len(paths) != 1)} ({decimal(size)}){left}.")
     if cleaned.spared:
         hint = " --older-than removes idle ones." if arguments.older_than is None else ""
         print(f"Kept unfinished jobs, which may be running or be resumed: {listing(cleaned.spared)}.{hint}")

@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from rich.filesize import decimal
 
-from ...storage import RowStore
+from ...storage import Output, RowStore
+from ...storage.output.sizes import Sizes
 from ..config.job import Config
 from ..console.outcome import print_outcome
 from ..driver import run
@@ -53,11 +55,14 @@ def main(arguments: argparse.Namespace) -> None:
         for bits in (8, 4, 2, 1):
             output = folder / f"{bits}-bit"
             config = Config(input=folder / "input", output=output, id="id", label="label", bits=bits, overwrite=True)
-            size = run(config, progress=bits == 4).tables["default"].bytes_per_row
+            entry = run(config, progress=bits == 4).tables["default"]
             if bits == 4:
                 print_outcome(config)
             error = np.mean(np.nanmean((_read_back(output, with_torch) - x) ** 2, axis=0) / np.nanvar(x, axis=0))
-            lines.append(f"{bits:>6}{size:>13}{4 * x.shape[1] / size:>9.1f}{error:>12.3g}")
+            sizes, row_bytes = Sizes(Output(output)), entry.bytes_per_row
+            ratio = x.nbytes / (len(x) * row_bytes + sizes.of_table(entry)["codec_bytes"])
+            lines.append(f"{bits:>6}{row_bytes:>13}{ratio:>9.1f}{decimal(sizes.folder_bytes or 0):>11}{error:>12.3g}")
     reader = "torch's FeatureStore" if with_torch else "NumPy (install the extra `torch` for the torch reader)"
-    print(f"\n{len(x):,} rows × {x.shape[1]} features, read back through {reader}:")
-    print(f"{'bits':>6}{'bytes/row':>13}{'smaller':>9}{'error':>12}", *lines, sep="\n")
+    print("\nBelow, `smaller` counts the codec, and the folder also holds the ids, the labels and the statistics.")
+    print(f"{len(x):,} rows × {x.shape[1]} features, read back through {reader}:")
+    print(f"{'bits':>6}{'bytes/row':>13}{'smaller':>9}{'folder':>11}{'error':>12}", *lines, sep="\n")

@@ -1,10 +1,10 @@
 """Describe an output."""
 
 import argparse
-import json
 
 from ...storage import Output
 from ...storage.tools.describe import describe
+from ..console.json_output import print_json
 from ..console.summary import print_summary
 
 
@@ -20,6 +20,6 @@ def main(arguments: argparse.Namespace) -> None:
     """Print the output's description, as text or JSON."""
     description = describe(Output(arguments.folder), arguments.table)
     if arguments.json:
-        print(json.dumps(description))
+        print_json(description)
     else:
         print_summary(description, every_feature=arguments.all)

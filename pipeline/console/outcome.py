@@ -10,6 +10,7 @@ from ...storage.tools.describe import describe
 from ..config.job import Config
 from ..driver import run, run_fit, submit
 from ..runners import waits
+from .json_output import print_json
 from .summary import console, print_summary
 
 
@@ -35,7 +36,8 @@ def print_outcome(config: Config) -> None:
     output = Output(str(config.output))
     description = describe(output, run=(config.run_name or output.manifest.job) if config.append else None)
     if config.json_output:
-        print(json.dumps({"status": 0, "manifest": output.path(MANIFEST), **description}))
+        print_json({"status": 0, "manifest": output.path(MANIFEST), **description})
         return
     print_summary(description)
-    console().print(f"For a report with charts: featpack report {shlex.quote(str(config.output))}")
+    if not any(table.lean for table in output.manifest.tables.values()):
+        console().print(f"For a report with charts: featpack report {shlex.quote(str(config.output))}")

@@ -28,7 +28,9 @@ def print_plan(result: dict[str, Any]) -> None:
         _print_table(f"Table {name}: " if len(result["tables"]) > 1 else "", table)
         print()
     _say("* No other setting is as small and has less error on new rows.")
-    _say("Errors are squared errors over variance. Sizes leave out the columns that pass through.")
+    _say("Errors are squared errors over variance. Sizes count the codec, but not the columns that pass through.")
+    if result["folder_bytes"]:
+        _say(f"The folder that this plan saved takes {decimal(result['folder_bytes'])}.")
     print()
     console().print("# Save as pack.yaml, then: featpack run pack.yaml --output DIR", style="bold")
     unaliased = json.loads(json.dumps(result["config"]))  # YAML would emit anchors for lists that tables share.
@@ -54,15 +56,26 @@ def _print_table(prefix: str, table: dict[str, Any]) -> None:
     for heading, text in (column_lines(table) | _measure_lines(table)).items():
         _say(text, heading=heading)
     if table["sampled_rows"]:
-        _say(sample_notice(table["sampled_rows"]), heading="row sample")
+        _say(
+            sample_notice(table["sampled_rows"], "plan from --input with no --output, and pack with --lean"),
+            heading="row sample",
+        )
     if table["settings"]:
         print()
         _print_settings(table)
     for option in table["settings"]:
         if option["chosen"]:
             _say(f"> {_flags(option['setting'])} is chosen: {table['reason']}.{_costs(option, table)}", style="bold")
+            _say(_folder_forecast(option))
     for note in table["notes"]:
         _say(note, style="yellow")
+
+
+def _folder_forecast(option: dict[str, Any]) -> str:
+    text = f"Its folder should take about {decimal(option['folder_bytes'])}, plus the columns that pass through"
+    if not option["statistics_bytes"]:
+        return f"{text}."
+    return f"{text}. --lean would leave out {decimal(option['statistics_bytes'])} of that, the statistics."
 
 
 def _flags(setting: dict[str, Any]) -> str:
@@ -112,8 +125,9 @@ def _cells(option: dict[str, Any], table: dict[str, Any]) -> dict[str, str]:
     }
     if dense:
         cells["bytes/row"] = f"{option['bytes_per_row']:,}"
-    cells["size"] = decimal(option["packed_bytes"])
-    cells["smaller"] = f"{table['float32_bytes'] / max(option['packed_bytes'], 1):.1f}×"
+    size = option["packed_bytes"] + option["codec_bytes"]
+    cells["size"] = decimal(size)
+    cells["smaller"] = f"{table['float32_bytes'] / max(size, 1):.1f}×"
     if dense:
         cells["codec"] = decimal(option["codec_bytes"]).replace("bytes", "B")
         cells["error"] = format_number(option["error"], ".3g")

@@ -27,21 +27,20 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
     for table in description["tables"].values() if "tables" in description else [description]:
         where = f"{description['output']}, table {table['table']}" if "tables" in description else description["output"]
         width = len(table["feature_names"])
-        out.print(f"{where}: {table['rows']:,} rows × {width:,} features, {_scheme_of(table)}", style="bold")
+        fit = _scheme_of(table) + (f", fitted on a sample of {table['fit_rows']:,} rows" if table["fit_rows"] else "")
+        out.print(f"{where}: {table['rows']:,} rows × {width:,} features, {fit}", style="bold")
         lines = {}
         if width:
-            packed_bytes = table["packed_bytes"]
-            ratio = f", {table['float32_bytes'] / packed_bytes:.1f} times smaller" if packed_bytes else ""
-            before, after = decimal(table["float32_bytes"]), decimal(packed_bytes)
-            lines["features"] = f"{before} as float32 -> {after} ({table['bytes_per_row']:,} bytes a row{ratio})"
+            lines["features"] = _describe_features(table)
             lines |= _error_lines(table)
         if table["sparse"]:
             scope = " in the appended run" if _is_one_of_several_runs(table) else ""
             lines["sparse"] = listing(map(_describe_sparse_feature, table["sparse"])) + scope
         if table["rejected"]:
             lines["rejected"] = f"{table['rejected']:,} bad rows"
-        files = f"{table['shards']:,} {table['format']} shard{'s' * (table['shards'] != 1)}"
-        lines["on disk"] = f"{decimal(table['stored_bytes'])} in {files}" if table["packed"] else "the fit only"
+        lines["on disk"] = _describe_files(table)
+        if "tables" not in description:
+            lines["folder"] = _describe_folder(description)
         if len(table["runs"]) > 1:
             lines["runs"] = listing(f"{run['name']} ({run['rows']:,} rows)" for run in table["runs"])
         if _is_one_of_several_runs(table) or table.get("run", {}).get("replaced_rows") is not None:
@@ -52,6 +51,8 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
             lines["class means"] = f"{len(table['class_means']):,} classes of {table['label']}"
         if table.get("sampled_rows"):
             lines["row sample"] = sample_notice(table["sampled_rows"])
+        if table["lean"]:
+            lines["lean"] = "No statistics are kept for a refit, a plan or a report."
         lines["fit_id"] = table["fit_id"]
         for name, text in lines.items():
             out.print(f"  {name:<15}{text}")
@@ -61,11 +62,39 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
             out.print(f"Warning: {warning}", style="yellow")
         for advice in table.get("advice", ()):
             out.print(f"Advice: {advice}")
+    if "tables" in description:
+        out.print(f"{description['output']}: {_describe_folder(description)}", style="bold")
 
 
-def sample_notice(rows: int) -> str:
+def sample_notice(rows: int, remedy: str = "pack with --lean") -> str:
     """The notice that an output's statistics hold input rows."""
-    return f"The saved statistics hold {rows:,} exact input rows. Protect the folder as you would the input."
+    return (
+        f"The saved statistics hold {rows:,} exact input rows. Protect the folder as you would the input, or {remedy}."
+    )
+
+
+def size_ratio(before: int, after: int) -> str:
+    """How much smaller, or larger, one size is than the other."""
+    return f"{before / after:.1f} times smaller" if before >= after else f"{after / max(before, 1):.1f} times larger"
+
+
+def _describe_features(table: dict[str, Any]) -> str:
+    before, packed, codec = table["float32_bytes"], table["packed_bytes"], table["codec_bytes"]
+    text = f"{decimal(before)} as float32 -> {decimal(packed)} ({table['bytes_per_row']:,} bytes a row)"
+    return f"{text} + a codec of {decimal(codec)}" + (f", {size_ratio(before, packed + codec)}" if before else "")
+
+
+def _describe_files(table: dict[str, Any]) -> str:
+    shards = f"{table['shards']:,} {table['format']} shard{'s' * (table['shards'] != 1)}"
+    rows = f"{decimal(table['stored_bytes'])} in {shards}" if table["packed"] else "the fit only"
+    rest = f"{decimal(table['statistics_bytes'])} of {'records' if table['lean'] else 'statistics'}"
+    return f"{rows}, {decimal(table['codec_bytes'])} of codec, {rest}"
+
+
+def _describe_folder(description: dict[str, Any]) -> str:
+    if (total := description["folder_bytes"]) is None:
+        return "of unknown size, since it cannot be listed"
+    return f"{decimal(total)} in all"
 
 
 def _scheme_of(table: dict[str, Any]) -> str:

@@ -18,12 +18,14 @@ from ...storage.filesystems import files
 from ...storage.filesystems.buckets import using
 from ...storage.output.folder import OutputTable
 from ...storage.output.manifest import DEFAULT_TABLE, MANIFEST
+from ...storage.output.sizes import Sizes
 from ...storage.tools.describe import describe_columns
 from ..config.job import Config, TableConfig
 from ..config.runner import RunnerOptions
 from ..driver import run_fit
-from ..planning.reuse import COLUMN_OPTIONS, merge_statistics
+from ..planning.reuse import COLUMN_OPTIONS, SHORT_SAMPLE, lacks_extra_rows, merge_statistics
 from .candidates import forecast_candidates
+from .folder_size import FolderForecaster
 from .forecaster import SIZES, Forecast, Forecaster, options_for, setting_of
 from .held_out import HeldOutSummary, measure, searchable_columns
 from .probe.scoring import one_blas_thread
@@ -55,14 +57,21 @@ def preview(config: Config, probing: ProbeOptions, *, progress: bool = False) ->
     if all(table.statistics for table in tables.values()):
         return _forecast(_with_earlier_options(tables), config, probing)
     if config.output:
+        if any(table.lean for table in tables.values()):
+            raise ConfigError("a plan's --output keeps statistics and input rows, which --lean forbids. Leave one out.")
         _run_pass_1(tables, config, config.output, progress)
         tables = {name: table.replace(statistics=[config.output]) for name, table in tables.items()}
-        return _forecast(tables, config, probing)
+        return _forecast(tables, config, probing) | {"folder_bytes": _folder_bytes(config.output, config)}
     if config.runner and not config.runner.lower().startswith("direct"):
         raise ConfigError(f"--runner {config.runner} needs --output, a folder that its workers can reach.")
     with tempfile.TemporaryDirectory(prefix="featpack-plan-") as scratch:
         _run_pass_1(tables, config, scratch, progress)
         return _forecast(tables, config, probing, scratch)
+
+
+def _folder_bytes(folder: str, config: Config) -> int | None:
+    with using(config.access):
+        return Sizes(Output(folder)).folder_bytes
 
 
 def _explicit_options(options: Options) -> dict[str, Any]:
@@ -83,7 +92,7 @@ def _run_pass_1(tables: _Tables, config: Config, output: str, progress: bool) ->
         )
     unsized = {}
     for name, table in tables.items():
-        unsized[name] = _explicit_options(table.without(*_FIT_KEYS - COLUMN_OPTIONS))
+        unsized[name] = _explicit_options(table.without("lean", *_FIT_KEYS - COLUMN_OPTIONS))
         if table.columns:  # Naming a column of integers there makes it a feature.
             unsized[name]["columns"] = {pattern: {} for pattern in table.columns}
     job = config.without(*TableConfig.model_fields, "tables").replace(output=output, **_config_keys(unsized))
@@ -100,7 +109,7 @@ def _with_earlier_options(tables: _Tables) -> _Tables:
         _check_features(table.features, origins[0])
         jobs = [job for origin in origins for job in _earlier_configs(origin)]
         inputs = list(dict.fromkeys(path for job in jobs for path in job.input))
-        earlier = _explicit_options(jobs[0].without(*_FIT_KEYS, "fit").replace(input=inputs))
+        earlier = _explicit_options(jobs[0].without(*_FIT_KEYS, "fit", "lean").replace(input=inputs))
         fitted = _explicit_options(origins[0].fit().fit_options.without("scheme", "goal", *SIZES))
         joined[name] = TableConfig(
             **{key: value for key, value in earlier.items() if value} | fitted | _explicit_options(table)
@@ -148,7 +157,7 @@ def _forecast(tables: _Tables, config: Config, probing: ProbeOptions, scratch: s
             chosen[name] = _explicit_options(table.without(*_FIT_KEYS)) | _explicit_options(options)
     # Beam's options may hold secrets.
     runner = config.model_dump(include=RunnerOptions.model_fields.keys() - {"beam", "verbose"}, exclude_unset=True)
-    return {"tables": described, "config": _config_keys(chosen) | runner}
+    return {"tables": described, "config": _config_keys(chosen) | runner, "folder_bytes": None}
 
 
 def _plan_table(
@@ -169,6 +178,7 @@ def _plan_table(
     columns["left_out_columns"] = [
         column for column in columns["left_out_columns"] if column not in (table.id, table.label)
     ]
+    folder = FolderForecaster(forecaster, table.lean)
     description = {
         "rows": saved.statistics.rows,
         "features": fit.layout.width,
@@ -178,9 +188,14 @@ def _plan_table(
         "float32_bytes": forecaster.float32_bytes,
         "probe": {"label": table.label, **asdict(held_out.probe)} if held_out.probe else None,
         "recall_rows": held_out.searched_rows,
-        "settings": [asdict(forecast) | {"chosen": forecast is choice} for forecast in candidates.forecasts],
+        "settings": [
+            asdict(forecast) | folder.sizes(forecast) | {"chosen": forecast is choice}
+            for forecast in candidates.forecasts
+        ],
         "reason": reason if choice else None,
-        "notes": candidates.notes + held_out.notes,
+        "notes": candidates.notes
+        + held_out.notes
+        + [SHORT_SAMPLE] * (lacks_extra_rows(saved.statistics) and bool(choice)),
     }
     return description, options_for(options, choice.setting) if choice else options
 

@@ -15,7 +15,8 @@ from ...quantization.errors import FeatpackError, error_for
 
 _FEATPACK = [sys.executable, "-P", "-c", "from featpack.pipeline.cli import main; main()"]
 _CANCEL_SECONDS = 60
-_METRIC_KEYS = ("manifest", "output", "fit_id", "rows", "rejected", "bytes_per_row", "stored_bytes", "nmse", "warnings")
+_SIZE_KEYS = ("bytes_per_row", "stored_bytes", "codec_bytes", "folder_bytes")
+_METRIC_KEYS = ("manifest", "output", "fit_id", "rows", "rejected", *_SIZE_KEYS, "nmse", "warnings")
 
 
 class ChildJob:

@@ -11,7 +11,10 @@ import pyarrow as pa
 from ...quantization.base.layout import match_names
 from ...quantization.base.options import FitOptions
 from ...quantization.errors import ConfigError, DataError, listing
+from ...quantization.forms.rotated import Rotated
 from ...quantization.quality.profile import Profile
+from ...quantization.rotation.groups import SAMPLE
+from ...quantization.statistics.sample import RowSample
 from ...quantization.statistics.table import Statistics
 from ...storage import Fit, Output
 from ...storage.base.columns import item_type
@@ -29,6 +32,10 @@ from ..config.job import TableConfig
 
 COLUMN_OPTIONS = frozenset({"raw", "fill", "nullable", "log_scale"})
 """The fit options that describe single columns, and hold under any scheme."""
+SHORT_SAMPLE = (
+    "These statistics have only the core of the row sample, as those of packed rows do, so a rotation that is fitted "
+    "from them may lose a little more than one fitted from --input."
+)
 
 
 @dataclass
@@ -41,6 +48,8 @@ class ReusedFit:
     """Set if the fit was made just now, from these saved statistics."""
     spec: TableSpec | None = None
     """Set together with `statistics`."""
+    notes: Sequence[str] = ()
+    """Warnings for the user."""
 
 
 @dataclass
@@ -103,7 +112,9 @@ def _recovered_profiles(origin: OutputTable, fit: Fit) -> list[Profile]:
     """
     runs: Sequence[Run | None] = origin.entry.runs or [None]
     for run in runs:
-        if not any(baseline for _, baseline in origin.read_quality(run).with_baselines()):
+        if not (run or origin.entry).lean and not any(
+            baseline for _, baseline in origin.read_quality(run).with_baselines()
+        ):
             statistics = origin.output.summaries((run or origin.entry).summaries)
             return [profile.without_scales() for profile in fit.profiles_of(statistics)]
     return []
@@ -126,6 +137,10 @@ def _same_fit(existing: OutputTable, requested: Fit) -> Fit:
 def merge_statistics(table: str, folders: Sequence[str]) -> SavedStatistics:
     """Merge a table's statistics from earlier outputs. Raises `ConfigError` if their features differ."""
     origins = [_open("--statistics", folder, table) for folder in folders]
+    for origin in origins:
+        origin.require_statistics(
+            "a new fit or a plan", "Give its rows with --input instead, or reuse its fit with --fit."
+        )
     fits = {origin.output.folder: origin.fit_for_encoding() for origin in origins}
     columns = {folder: (fit.layout, [feature.name for feature in fit.sparse]) for folder, fit in fits.items()}
     first = next(iter(columns))
@@ -178,16 +193,25 @@ def _fit_from_statistics(saved: SavedStatistics, config: TableConfig) -> ReusedF
         missing_values=sorted({value for fit in fits for value in fit.missing_values}),
     )
     fit = fit_table(spec, saved.statistics)
-    return ReusedFit(fit, assess(spec, fit, saved.statistics), saved.statistics, spec)
+    is_rotated = any(isinstance(segment, Rotated) for segment in fit.codec.segments)
+    notes = [SHORT_SAMPLE] if is_rotated and lacks_extra_rows(saved.statistics) else []
+    return ReusedFit(fit, assess(spec, fit, saved.statistics), saved.statistics, spec, notes)
+
+
+def lacks_extra_rows(statistics: Statistics) -> bool:
+    """Whether pass 1 over the same rows would gather a larger row sample than these statistics have."""
+    sample = statistics.parts.get(SAMPLE)
+    return isinstance(sample, RowSample) and sample.lacks_extra_rows
 
 
 def inherit(config: TableConfig, existing: OutputTable) -> TableConfig:
-    """An appended run's options, with the table's id, label, columns and format where it leaves them out."""
+    """An appended run's options, with the table's id, label, columns, format and --lean where it leaves them out."""
     entry = existing.entry
     fixed: dict[str, Any] = {"id": entry.id, "label": entry.label, "format": entry.format}
     fixed |= entry.edges.model_dump(include={"src", "dst", "src_table", "dst_table"}) if entry.edges else {}
+    lean = {"lean": True} if (entry.runs[-1] if entry.runs else entry).lean else {}
     if not entry.runs:  # A bare fit has no shards that the new ones must match.
-        return TableConfig(**fixed | config.model_dump(exclude_unset=True))
+        return TableConfig(**lean | fixed | config.model_dump(exclude_unset=True))
     for key, value in fixed.items():
         if value and getattr(config, key) == key and getattr(config, f"{key}_file", None):
             continue  # --id-file or --label-file alone gives its column a default name. The table's name replaces it.
@@ -200,7 +224,7 @@ def inherit(config: TableConfig, existing: OutputTable) -> TableConfig:
     last = existing.run_input(entry.runs[-1])
     # An earlier run's id and label files would give the new rows the old rows' ids and labels.
     carried: dict[str, Any] = last.input_options.without(*SIDE_FILE_OPTIONS).to_plain()
-    carried |= {"keep": last.keep, "drop": last.drop}
+    carried |= {"keep": last.keep, "drop": last.drop} | lean
     return TableConfig(**carried | config.model_dump(exclude_unset=True) | fixed)
 
 

@@ -10,6 +10,7 @@ from plotly.offline import get_plotlyjs
 from rich.filesize import decimal
 
 from ...storage import Output
+from ...storage.output.sizes import Sizes
 from .section import section
 
 _SCRIPTS = ("charts.js", "tables.js", "features.js", "drift.js", "page.js")
@@ -17,7 +18,10 @@ _FLAG = re.compile(r"(?<!\S)(--(?:goal|scheme) [a-z]\w*|--bits \d|--bytes-per-ro
 
 
 def render_report(output: Output) -> str:
-    """The page, with its script, style and chart library inside it."""
+    """The page, with its script, style and chart library inside it. Raises `ConfigError` for a lean output."""
+    for table in output.tables():
+        table.require_statistics("a report", "`featpack inspect --all` shows each feature's error.")
+    sizes = Sizes(output)
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters |= {"size": decimal, "count": "{:,}".format, "signed": "{:+z.2f}".format}
@@ -26,7 +30,8 @@ def render_report(output: Output) -> str:
         name=output.folder.rpartition("/")[2],
         now=datetime.now(UTC),
         version=version("featpack"),
-        tables=[section(table) for table in output.tables()],
+        folder_bytes=sizes.folder_bytes,
+        tables=[section(table) | sizes.of_table(table.entry) for table in output.tables()],
         style=_asset("page.css"),
         scripts=[get_plotlyjs(), *map(_asset, _SCRIPTS)],
     )

@@ -76,7 +76,6 @@ def section(table: OutputTable) -> dict[str, Any]:
         "negligible": negligible,
         "float32_bytes": forecaster.float32_bytes,
         "packed_bytes": quality.rows * entry.bytes_per_row + sparse_bytes,
-        "stored_bytes": sum(shard.bytes for shard in entry.shards),
         "passed": listing((name for name in table.columns if name not in stored), 12),
         "warnings": [*damaged, *chain(*notices.values())],
         "job_advice": quality.advice,

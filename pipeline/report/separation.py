@@ -1,5 +1,6 @@
 """The label's class means, and how much of the differences between them survives packing."""
 
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from .features import short
 _DRAWN_CLASSES, _DRAWN_FEATURES = 24, 32
 # A smaller share of the variance between classes is floating-point rounding of equal means.
 _ROUNDING = 1e-14
+_CHUNK_VALUES = 2**18
 
 
 def separation(fit: Fit, statistics: Statistics) -> dict[str, Any] | None:
@@ -28,17 +30,17 @@ def separation(fit: Fit, statistics: Statistics) -> dict[str, Any] | None:
         return None
     variance = statistics.features.variance
     unit = units(fit.layout, variance, [None] * fit.layout.width)
-    weights = classes.counts / np.maximum(classes.counts.sum(axis=0), 1)
-    before = _centred(classes, weights) * (variance > 0) / np.sqrt(unit)
-    between = (weights * before**2).sum(axis=0)
+    scale = (variance > 0) / np.sqrt(unit)
+    before = _CentredMeans(classes, classes, scale)
+    between = before.covariance(before)
     separates = between > _ROUNDING * variance / unit
     if not separates.any():
         return None
     largest = np.sort(np.argsort(-classes.rows, kind="stable")[:_DRAWN_CLASSES])
     telling = np.argsort(-between, kind="stable")[:_DRAWN_FEATURES]
 
-    def drawn(means: np.ndarray) -> list[list[float]]:
-        return means[np.ix_(largest, telling)].T.round(3).tolist()
+    def drawn(means: _CentredMeans) -> list[list[float]]:
+        return means.at(largest)[:, telling].T.round(3).tolist()
 
     result = {
         "count": len(classes.labels),
@@ -46,20 +48,45 @@ def separation(fit: Fit, statistics: Statistics) -> dict[str, Any] | None:
         "features": [fit.feature_names[index] for index in telling],
         "explained": float(between.sum() / (variance / unit).sum()),
         "before": drawn(before),
-        "reach": float(np.abs(before[np.ix_(largest, telling)]).max()) or 1.0,
+        "reach": float(np.abs(before.at(largest)[:, telling]).max()) or 1.0,
         "after": None,
         "kept": None,
         "kept_by_feature": None,
     }
     if damage and damage.classes and damage.classes.labels == classes.labels:
-        after = _centred(damage.classes, weights) * (variance > 0) / np.sqrt(unit)
-        remaining = (weights * after * before).sum(axis=0)
+        after = _CentredMeans(damage.classes, classes, scale)
+        remaining = after.covariance(before)
         kept = remaining / np.where(separates, between, np.nan)
         result["after"], result["kept_by_feature"] = drawn(after), [short(share) for share in kept]
         result["kept"] = float(remaining.sum() / between.sum())
     return result
 
 
-def _centred(classes: ClassSums, weights: np.ndarray) -> np.ndarray:
-    means = np.where(weights > 0, np.nan_to_num(classes.means), 0)
-    return np.where(weights > 0, means - (weights * means).sum(axis=0), 0)
+class _CentredMeans:
+    """The class means of `sums` about their mean, times `scale`. They are made a few classes at a time, to save memory.
+
+    In each feature, a class weighs as many values as it has in `counted`.
+    """
+
+    def __init__(self, sums: ClassSums, counted: ClassSums, scale: np.ndarray) -> None:
+        self._sums, self._counts, self._scale = sums, counted.counts, scale
+        self._totals = np.maximum(counted.counts.sum(axis=0), 1)
+        self._mean = sum(self._weighted(chunk, self._means(chunk)) for chunk in self._chunks())
+
+    def at(self, classes: slice | np.ndarray) -> np.ndarray:
+        """float64 `[classes, features]`, 0 where a class has no value."""
+        return np.where(self._counts[classes] > 0, self._means(classes) - self._mean, 0) * self._scale
+
+    def covariance(self, other: "_CentredMeans") -> np.ndarray:
+        """Each feature's covariance over the classes, between these means and the other's."""
+        return np.asarray(sum(self._weighted(chunk, self.at(chunk) * other.at(chunk)) for chunk in self._chunks()))
+
+    def _means(self, classes: slice | np.ndarray) -> np.ndarray:
+        return self._sums.sums[classes] / np.maximum(self._sums.counts[classes], 1)
+
+    def _weighted(self, classes: slice, values: np.ndarray) -> np.ndarray:
+        return np.asarray((self._counts[classes] / self._totals * values).sum(axis=0))
+
+    def _chunks(self) -> Iterator[slice]:
+        step = max(_CHUNK_VALUES // len(self._scale), 1)
+        return (slice(start, start + step) for start in range(0, len(self._counts), step))

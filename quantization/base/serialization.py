@@ -5,7 +5,7 @@ import io
 import json
 import threading
 from collections.abc import Mapping
-from typing import Any, BinaryIO, Self
+from typing import IO, Any, BinaryIO, Self
 
 import numpy as np
 
@@ -136,10 +136,16 @@ def to_bytes(plain: Mapping[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
+def read_plain(file: IO[bytes]) -> Any:
+    """The inverse of `write_plain`. Never unpickles."""
+    with NPY_HEADER_LOCK:
+        arrays = dict(np.load(file, allow_pickle=False))
+    return join_arrays(json.loads(arrays["json"].tobytes()), arrays)
+
+
 def from_bytes(data: bytes) -> Any:
     """The inverse of `to_bytes`."""
-    arrays = unpack_arrays(data)
-    return join_arrays(json.loads(arrays["json"].tobytes()), arrays)
+    return read_plain(io.BytesIO(data))
 
 
 def checked_array(name: str, value: Any, dtype: type, *shape: int | None, copy: bool = True) -> np.ndarray:

@@ -9,6 +9,7 @@ from ..base.layout import Layout
 from ..base.options import FitOptions
 from ..base.serialization import Plain, checked_array
 from ..codec import Codec
+from ..kernels.arrays import FLOAT32_MAX
 from ..levels.logscale import LogScale
 from ..levels.rankscale import RankScale
 from ..statistics.distribution import Distribution
@@ -16,6 +17,7 @@ from ..statistics.table import Statistics
 from .scaled import Scale, fitted_scales
 
 _CUT_SHARES = np.linspace(0, 1, 17)
+_OUTER_CUT_BITS = 5
 
 
 @dataclass(eq=False)
@@ -97,7 +99,7 @@ def _non_zero(values: Distribution) -> Distribution:
 
 
 def _cut(values: Distribution) -> tuple[np.ndarray, np.ndarray]:
-    """Cuts just below the minimum, between bins, and at the maximum, with the share at or below each."""
+    """Cuts just below the minimum, between bins, and just above the maximum, with the share at or below each."""
     shares, last = np.cumsum(values.count) / values.total, len(values) - 1
     at = np.minimum(np.searchsorted(shares, _CUT_SHARES), last)  # The bin that each cut follows.
     at[0] = -1
@@ -108,4 +110,16 @@ def _cut(values: Distribution) -> tuple[np.ndarray, np.ndarray]:
         just_below = np.nextafter(above.astype(np.float32), np.float32(-np.inf))
     cuts = np.where(at == last, values.high[last], np.minimum((values.high[at] + above) / 2, just_below))
     cuts[0] = just_below[0]
-    return cuts, np.where(at < 0, 0, shares[at])
+    return _widened(cuts, values.low[0], values.high[last]), np.where(at < 0, 0, shares[at])
+
+
+def _widened(cuts: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Round the outer cuts outwards by a small part of their gap to the next, so that they are not input values."""
+    inner = cuts[(low <= cuts) & (cuts < high)]
+    if not len(inner) or not np.isfinite(cuts[0]):
+        return cuts
+    gaps = np.array([inner[0] - cuts[0], high - inner[-1]])
+    down, up = 2.0 ** np.floor(np.log2(gaps) - _OUTER_CUT_BITS)
+    widened = np.where(cuts < high, cuts, (np.floor(high / up) + 1) * up)
+    widened[0] = np.floor(cuts[0] / down) * down
+    return widened.clip(-FLOAT32_MAX, FLOAT32_MAX)

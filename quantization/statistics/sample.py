@@ -110,6 +110,15 @@ class RowSample(Summary):
         return len(self._strata.ordinary.rows) > self.core_rows
 
     @property
+    def lacks_extra_rows(self) -> bool:
+        """Whether a sample of the same table, gathered afresh, would have more rows."""
+        return not self.complete and len(self.rows) < sample_size(self.rows.shape[1])
+
+    def core_only(self) -> "RowSample":
+        """The sample without its extra rows. It merges as exactly as the whole does, up to its last hash."""
+        return _combine([self], self.hashes[self.core_rows - 1]) if len(self.rows) > self.core_rows else self
+
+    @property
     def distinct_share(self) -> float:
         """An estimate of the table's distinct rows over all its rows."""
         return self._strata.distinct_share

@@ -1,10 +1,8 @@
 """Removing what jobs have left in an output: files that the manifest does not list and that featpack wrote."""
 
-import contextlib
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ..access.cache import remove_stale
 from ..errors import ManifestError
@@ -12,9 +10,10 @@ from ..filesystems import files
 from ..filesystems.files import FileStat
 from ..output.folder import Output
 from ..output.manifest import MANIFEST
-from .commit import listed_paths
+from ..output.sizes import file_sizes
 from .folder import JOBS, JobFolder, job_of, stage_of
 from .publish import PUBLISHED_NAME
+from .scratch import remove_empty_folders
 
 # A job that is about to swap the manifest must not lose a shard, whatever --older-than says.
 _COMMIT_SECONDS = 600
@@ -27,6 +26,8 @@ class Cleaned:
     removed: list[FileStat] = field(default_factory=list)
     spared: list[str] = field(default_factory=list)
     """The unfinished jobs that were left alone."""
+    folder_bytes: int | None = None
+    """The size of all the files that are left in the folder. None if it cannot be listed."""
 
 
 def clean(folder: str, *, older_than: float | None = None, dry_run: bool = False) -> Cleaned:
@@ -43,7 +44,7 @@ def clean(folder: str, *, older_than: float | None = None, dry_run: bool = False
     output = Output(folder) if manifest_file else None
     if not (output or jobs):
         raise ManifestError(f"{folder} has no {MANIFEST} and no unfinished job: it is not an output.")
-    listed = listed_paths(output.manifest) if output else set()
+    listed = output.manifest.listed_paths() if output else set()
     in_use = set(map(job_of, listed))
     for job, found in jobs.items():
         unlisted = {path: file for path, file in found.items() if path not in listed}
@@ -60,15 +61,18 @@ def clean(folder: str, *, older_than: float | None = None, dry_run: bool = False
             _remove(job, list(unlisted), whole=job.job not in in_use)
     if output and manifest_file:
         # A job that was killed just after its commit has not yet withdrawn the shards that it replaced.
-        left = [
+        withdrawn = [
             output.path(path)
             for path in output.manifest.withdrawn
             if PUBLISHED_NAME.fullmatch(path) and path not in listed
         ]
-        stale = [file for file in files.parallel_map(system.stat, left) if file]
+        stale = [file for file in files.parallel_map(system.stat, withdrawn) if file]
         files.parallel_map(system.delete, [] if dry_run else [file.path for file in stale])
         cleaned.removed += stale
         cleaned.removed += remove_stale(output, manifest_file.modified, dry_run)
+    if (left := file_sizes(folder)) is not None:
+        gone = {file.path for file in cleaned.removed} if dry_run else set()
+        cleaned.folder_bytes = sum(size for path, size in left.items() if path not in gone)
     return cleaned
 
 
@@ -104,10 +108,4 @@ def _remove(job: JobFolder, paths: list[str], whole: bool) -> None:
     files.parallel_map(job.delete, [path for path in paths if path not in last])
     for path in last:
         job.delete(path)
-    if not files.is_remote(job.output):
-        parents = {
-            parent for path in [*paths, *last] for parent in Path(path).parents if parent.is_relative_to(job.root)
-        }
-        for parent in sorted(parents, reverse=True):
-            with contextlib.suppress(OSError):  # It is not empty.
-                Path(job.output, parent).rmdir()
+    remove_empty_folders(job, [*paths, *last])

@@ -1,9 +1,7 @@
 """The last step of a job: account for every row, and replace the manifest if it is the one the job started from."""
 
-import json
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -14,13 +12,13 @@ from ..filesystems import files
 from ..output.folder import Output
 from ..output.manifest import MANIFEST, Manifest
 from ..sources import Source
-from .entry import EntryWriter
+from .entry import EntryWriter, first_reject
 from .folder import Fitted, JobFile, JobFolder, Receipt, job_of, new_attempt, removed
 from .plan import Plan, TablePlan
 from .publish import publish, withdrawn
+from .scratch import remove_scratch
 
 Parts = Mapping[int, Mapping[str, Summary]]
-_LONGEST_REJECT = 2**27
 
 
 def check_bad_share(table: TablePlan, rejected: int, read: int, example: str) -> None:
@@ -46,13 +44,15 @@ def commit(plan: Plan, receipts: Sequence[Receipt], parts: Parts) -> Manifest:
     folder, swapped = plan.folder, False
     start = folder.read(MANIFEST)
     if (None if start is None else files.checksum(start)) == plan.base:
+        if before := _parse(start):  # Its job may have been killed just after its commit.
+            remove_scratch(plan.output, before)
         try:
-            swapped = _swap(folder, start, _manifest(plan, _parse(start), receipts, parts))
+            swapped = _swap(folder, start, _manifest(plan, before, receipts, parts))
         except FileNotFoundError as error:
             if folder.read(MANIFEST) == start:  # Otherwise another attempt has committed, and cleared its scratch.
                 raise removed(error) from None
     latest = _parse(folder.read(MANIFEST))
-    if latest is None or not (swapped or plan.job in map(job_of, listed_paths(latest))):
+    if latest is None or not (swapped or plan.job in map(job_of, latest.listed_paths())):
         folder.enter("running")
         raise FeatpackError(
             f"another job changed {plan.output} while this one ran, so this one published nothing. "
@@ -60,20 +60,7 @@ def commit(plan: Plan, receipts: Sequence[Receipt], parts: Parts) -> Manifest:
         )
     publish(plan.output, latest)
     folder.enter("committed")
-    scratch = [path for receipt in receipts for path in (receipt.summaries, receipt.rejects) if path]
-    with suppress(FeatpackError):  # `clean` may have been quicker.
-        scratch += filter(None, (folder.read_fitted(index).summaries for index in range(len(plan.tables))))
-    files.parallel_map(folder.delete, scratch)
     return latest
-
-
-def listed_paths(manifest: Manifest) -> set[str]:
-    """Every file that the manifest needs, under any name that it may have just now."""
-    paths = set(manifest.checksums)
-    for table in manifest.tables.values():
-        paths.update(table.metadata_paths(), table.companions)
-        paths.update(path for shard in table.shards for path in (shard.path, shard.staged) if path)
-    return paths
 
 
 def _parse(content: bytes | None) -> Manifest | None:
@@ -87,7 +74,7 @@ def _swap(folder: JobFolder, start: bytes | None, manifest: Manifest) -> bool:
     """At this stage `clean` keeps away from the folder, so what is found there now is still there after the swap."""
     if not folder.enter("committing"):
         raise FileNotFoundError("by `featpack clean`")
-    written = {path for path in listed_paths(manifest) if job_of(path) == folder.job}
+    written = {path for path in manifest.listed_paths() if job_of(path) == folder.job}
     if absent := written - folder.contents():
         folder.enter("running")
         raise FileNotFoundError(listing(sorted(absent), 3))
@@ -154,7 +141,6 @@ def _check_row_counts(
         raise no_rows(table.source)
     if rejects:
         path = plan.folder.path(rejects)
-        with files.filesystem(path).open(path) as file:
-            first = json.JSONDecoder().raw_decode(file.read(_LONGEST_REJECT).decode(errors="replace"))[0]
+        first = first_reject(path)
         example = f"{first['place']}, column {first['column']!r}: {first['reason']} All are in {path}."
         check_bad_share(table, sum(receipt.rejected for receipt in receipts), read, example)

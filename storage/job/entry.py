@@ -1,31 +1,37 @@
 """A table's entry in the manifest, and the files of metadata that it points to."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
-from ...quantization.base.serialization import from_bytes
 from ...quantization.errors import GateError, listing
 from ...quantization.scheme import get_scheme, scheme_names
-from ...quantization.statistics.classes import ClassSums
 from ...quantization.statistics.summary import Summary
 from ...quantization.statistics.table import Statistics
 from ..base.records import encode_schema
 from ..filesystems import files
-from ..output import gigl
+from ..output import gigl, lean
 from ..output.assessment import assess
 from ..output.folder import OutputTable
 from ..output.gates import failed_gates
 from ..output.manifest import Run, TableEntry
 from ..output.quality import Quality
 from ..output.shards import shard_format
-from .folder import Fitted, JobFile, Receipt
+from ..output.summaries import without_extra_rows
+from .folder import Fitted, Receipt
+from .metadata import MetadataWriter
 from .plan import Plan
 from .publish import published_name, table_prefix
+
+_LONGEST_REJECT = 2**27
+
+
+def first_reject(path: str) -> dict[str, Any]:
+    """The first entry in a file of rejected rows."""
+    with files.filesystem(path).open(path) as file:
+        return dict(json.JSONDecoder().raw_decode(file.read(_LONGEST_REJECT).decode(errors="replace"))[0])
 
 
 class EntryWriter:
@@ -33,54 +39,58 @@ class EntryWriter:
 
     def __init__(self, plan: Plan, index: int, fitted: Fitted, receipts: Sequence[Receipt], attempt: str) -> None:
         self._plan, self._table, self._fitted, self._receipts = plan, plan.tables[index], fitted, receipts
-        self._index, self._attempt = index, attempt
         self._folder, self._fit = plan.folder, plan.folder.read_fit(fitted.fit)
-        self.checksums: dict[str, str] = {}
+        self._metadata = MetadataWriter(plan.folder, index, attempt)
+        self.checksums = self._metadata.checksums
 
     def entry(self, parts: Mapping[str, Summary], rejects: str | None, old: OutputTable | None) -> TableEntry:
         """Write the metadata and return the entry.
 
         `parts` are the summaries of pass 2, and `old` is the table to append to. Raises `GateError`.
         """
-        statistics = Statistics({**self._first_pass(), **parts})
+        statistics, metadata = Statistics({**self._first_pass(), **parts}), self._metadata
+        if self._plan.pack:  # An output without rows is there to be fitted from, so it keeps the whole sample.
+            statistics = without_extra_rows(statistics)
         earlier = {run.name: run for run in old.entry.runs} if old else {}
         replaced = earlier.get(self._plan.run_name)
         notes = self._notes(rejects) + (self._replacement_notes(old, replaced) if old and replaced else [])
         quality = self._assess(statistics, notes)
         self._check_gates(quality)
-        saved = self._save(JobFile.RUN_SUMMARIES, statistics, JobFile.RUN_QUALITY, quality)
-        if not self._plan.pack:
-            return self._describe([], statistics, quality, saved)
-        run = self._run(rejects, saved)
-        run.replaced_rows = replaced.rows if replaced else None
-        if old and earlier.keys() - {run.name}:
-            # A run cannot be taken back out of the table's merged statistics, so a replacement merges them afresh.
-            others = [other.summaries for other in earlier.values() if other.name != run.name]
-            paths = others if run.name in earlier else [old.entry.summaries]
-            statistics = reduce(Statistics.merge, map(old.output.summaries, paths), statistics)
+        if self._table.lean:
+            quality, rejects = lean.without_values(quality), None
+            saved = metadata.lean_run(quality)
+        else:
+            saved = metadata.run(statistics, quality)
+        if self._plan.pack:
+            run = self._run(rejects, saved)
+            run.replaced_rows = replaced.rows if replaced else None
+            runs = [*(earlier | {run.name: run}).values()]
+        else:
+            runs = []
+        if self._table.lean or any(run.lean for run in runs):
+            pool = self._pooled(old, runs, quality) if old and len(runs) > 1 else None
+            return self._describe(runs, old, saved | metadata.lean_table(pool))
+        if old and len(runs) > 1:
+            statistics = self._merged(old, statistics)
             quality = self._assess(statistics)
-            saved = self._save(JobFile.TABLE_SUMMARIES, statistics, JobFile.TABLE_QUALITY, quality)
-        return self._describe([*(earlier | {run.name: run}).values()], statistics, quality, saved)
+            saved = metadata.merged(statistics, quality)
+        return self._describe(runs, old, saved | metadata.table(self._table.spec, statistics, quality))
 
     def _first_pass(self) -> dict[str, Summary]:
-        if self._fitted.summaries is None:
-            return {}
-        return Statistics.from_plain(from_bytes(files.read_bytes(self._folder.path(self._fitted.summaries)))).parts
+        return {} if self._fitted.summaries is None else self._folder.read_statistics(self._fitted.summaries).parts
 
-    def _name(self, file: JobFile) -> str:
-        return self._folder.name(file, table=self._index, attempt=self._attempt)
+    def _merged(self, old: OutputTable, statistics: Statistics) -> Statistics:
+        """A run cannot be taken back out of the table's merged statistics, so a replacement merges them afresh."""
+        others = [run.summaries for run in old.entry.runs if run.name != self._plan.run_name]
+        saved = map(old.output.summaries, others) if len(others) < len(old.entry.runs) else [old.statistics()]
+        return without_extra_rows(reduce(Statistics.merge, saved, statistics))
 
-    def _write(self, file: JobFile, content: bytes) -> str:
-        self._folder.write(path := self._name(file), content)
-        self.checksums[path] = files.checksum(content)
-        return path
-
-    def _save(
-        self, statistics_file: JobFile, statistics: Statistics, quality_file: JobFile, quality: Quality
-    ) -> dict[str, Any]:
-        """Returns the paths, under the keys that a run and a table have for them."""
-        self._folder.write_statistics(summaries := self._name(statistics_file), statistics)
-        return {"summaries": summaries, "quality": self._write(quality_file, quality.to_bytes())}
+    def _pooled(self, old: OutputTable, runs: list[Run], quality: Quality) -> Quality:
+        """The quality of all `runs`, given that of the new one."""
+        name, layout = self._plan.run_name, self._fit.layout
+        if old.entry.lean and 1 < len(old.entry.runs) < len(runs):
+            return lean.pooled(layout, old.read_quality(), lean.of_run(quality, name))
+        return lean.pooled_runs(layout, ((run, quality if run.name == name else old.read_quality(run)) for run in runs))
 
     def _assess(self, statistics: Statistics, notes: Sequence[tuple[str, str]] = ()) -> Quality:
         table = self._table
@@ -112,7 +122,11 @@ class EntryWriter:
         notes = [("input", note) for note in table.notes]
         if rejects:
             rejected = sum(receipt.rejected for receipt in receipts)
-            notes.append(("rejected", f"{rejected:,} bad rows were skipped. They are in {self._folder.path(rejects)}."))
+            where = f"They are in {self._folder.path(rejects)}."
+            if table.lean:  # The reason may quote a value.
+                first = first_reject(self._folder.path(rejects))
+                where = f"--lean keeps no copy of them. The first is {first['place']}, column {first['column']!r}."
+            notes.append(("rejected", f"{rejected:,} bad rows were skipped. {where}"))
         empty_rows = Counter[str]()
         for counts in [receipt.empty_rows for receipt in receipts] or [self._fitted.empty_rows]:
             empty_rows.update(counts)
@@ -137,15 +151,14 @@ class EntryWriter:
             rows=sum(shard.rows for shard in shards),
             rejected=sum(receipt.rejected for receipt in self._receipts),
             rejects=[rejects] if rejects else [],
+            fit_rows=self._fitted.sampled_rows,
             plan=self._folder.plan,
             shards=shards,
             **saved,
         )
 
-    def _describe(self, runs: list[Run], statistics: Statistics, quality: Quality, saved: dict[str, Any]) -> TableEntry:
-        from ..output.tfmd import schema_pbtxt, statistics_pb
-
-        spec, classes = self._table.spec, statistics.classes
+    def _describe(self, runs: list[Run], old: OutputTable | None, saved: dict[str, Any]) -> TableEntry:
+        spec = self._table.spec
         columns = gigl.shard_columns(spec, self._fit, self._table.format)
         entry = TableEntry(
             fit_id=self._fit.fit_id,
@@ -159,9 +172,7 @@ class EntryWriter:
             left_out=spec.left_out,
             arrow_schema=encode_schema(columns.schema),
             fit=self._fitted.fit,
-            schema_pbtxt=self._write(JobFile.TFMD_SCHEMA, schema_pbtxt(spec, statistics)),
-            statistics_pb=self._write(JobFile.TFMD_STATISTICS, statistics_pb(spec, statistics, quality)),
-            class_means=self._write(JobFile.CLASS_MEANS, _class_file(classes)) if classes and classes.labels else None,
+            fit_rows=old.entry.fit_rows if old else self._fitted.sampled_rows,
             runs=runs,
             **saved,
         )
@@ -175,16 +186,3 @@ class EntryWriter:
         if gigl.has_gigl_layout(codec.scheme, entry.format):
             texts |= gigl.companions(self._fit, entry, self._folder.path(prefix).rstrip("/"))
         return {prefix + file: text for file, text in texts.items()}
-
-
-def _class_file(classes: ClassSums) -> bytes:
-    unsigned = isinstance(classes.labels[-1], int) and classes.labels[-1] >= 2**63
-    width = classes.sums.shape[1]
-    means = pa.LargeListArray.from_arrays(np.arange(len(classes.labels) + 1) * width, classes.means.reshape(-1))
-    table = pa.table(
-        {"label": pa.array(classes.labels, pa.uint64() if unsigned else None), "rows": classes.rows, "means": means}
-    )
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue().to_pybytes()

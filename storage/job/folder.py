@@ -4,6 +4,7 @@ The job's name is a hash of the config, the input and the manifest that the job 
 interrupted job has finished.
 """
 
+import io
 import json
 import re
 import secrets
@@ -15,7 +16,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from ...quantization.base.serialization import write_plain
+from ...quantization.base.serialization import read_plain, write_plain
 from ...quantization.errors import FeatpackError
 from ...quantization.statistics.table import Statistics
 from ..base.records import Record
@@ -27,6 +28,7 @@ from ..table.fit import Fit
 JOBS = "jobs"
 JOB_DIGITS = 12
 _IN_JOB = re.compile(rf"{JOBS}/([0-9a-f]{{{JOB_DIGITS}}})/")
+_READ_BYTES = 2**23
 STAGED_SUFFIX = ".staged"
 """Of a shard that gets its real name outside the job's folder, once committed."""
 
@@ -46,6 +48,7 @@ class JobFile(Enum):
     SUBMISSION = "dataflow.json"
     STOP_MARKER = "cancelled-{token}"
     FITTED = "{table}/fitted.json"
+    SAMPLE_FITTED = "{table}/sample-fitted.json"
     FIT = "{table}/fit-{attempt}/fit.json"
     FIT_ARRAYS = fit_arrays_path(FIT)
     PASS_1_SUMMARIES = "{table}/pass1-{attempt}.npz"
@@ -61,6 +64,9 @@ class JobFile(Enum):
     TFMD_SCHEMA = "{table}/meta-{attempt}/schema.pbtxt"
     TFMD_STATISTICS = "{table}/meta-{attempt}/statistics.pb"
     CLASS_MEANS = "{table}/meta-{attempt}/class_means.arrow"
+    LEAN_RUN_QUALITY = "{table}/meta-{attempt}/quality.json.gz"
+    LEAN_TABLE_QUALITY = "{table}/meta-{attempt}/all-quality.json.gz"
+    LEAN_PLACEHOLDER = "{table}/meta-{attempt}/lean.txt"
 
 
 # These outlive the commit, for a rerun and for a driver that still waits. The manifest need not list them.
@@ -86,6 +92,7 @@ def _name_patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
     records = [pattern(name) for file in _RECORDS for name in (file.value, files.lock_path(file.value))]
     folders = {file.value[: file.value.rfind("/") + 1] for file in JobFile}
     others = [*(pattern(file.value) for file in JobFile), *(pattern(name) + files.TEMPORARY_NAME for name in folders)]
+    others.append(pattern(files.lock_path(JobFile.SAMPLE_FITTED.value)))
     return re.compile("|".join(records)), re.compile("|".join([*records, *others]))
 
 
@@ -98,6 +105,8 @@ class Fitted(Record):
     """Rows read, by unit."""
     empty_rows: dict[str, int] = Field(default_factory=dict)
     """Empty CSV rows skipped, by file."""
+    sampled_rows: int | None = None
+    """With --fit-rows: the rows that the fit was made from."""
 
 
 class Receipt(Record):
@@ -171,6 +180,10 @@ class JobFolder:
         """Whether the file must stay for as long as the manifest lists any of the job's."""
         return bool(_name_patterns()[0].fullmatch(relative.removeprefix(f"{self.root}/")))
 
+    def is_temporary_record(self, relative: str) -> bool:
+        """Whether the file is an unfinished write at the top of the folder, where only records are."""
+        return bool(re.fullmatch(files.TEMPORARY_NAME, relative.removeprefix(f"{self.root}/")))
+
     def path(self, relative: str) -> str:
         """The full path of a name."""
         return f"{self.output}/{relative}"
@@ -184,9 +197,14 @@ class JobFolder:
         files.write_bytes(self.path(relative), content)
 
     def write_statistics(self, relative: str, statistics: Statistics) -> None:
-        """Write statistics as an `.npz` file."""
+        """Write statistics for a later step of the job, as an uncompressed `.npz` file."""
         with files.filesystem(self.output).create(self.path(relative)) as file:
             write_plain(file, statistics.to_plain())
+
+    def read_statistics(self, relative: str) -> Statistics:
+        """The inverse of `write_statistics`. It holds no copy of the file beside the arrays."""
+        with files.filesystem(self.output).open(self.path(relative)) as file:
+            return Statistics.from_plain(read_plain(io.BufferedReader(file, _READ_BYTES)))
 
     def delete(self, relative: str) -> None:
         """Delete a file if it exists."""

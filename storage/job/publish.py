@@ -1,4 +1,4 @@
-"""The step after the commit: giving other projects' readers the file names that they look for.
+"""The step after the commit: removing scratch files, and giving other projects' readers the names that they look for.
 
 Such a reader knows no manifest, so its files may appear only once they are committed. All of this can be repeated.
 """
@@ -8,6 +8,7 @@ import re
 
 from ..filesystems import files
 from ..output.manifest import DEFAULT_TABLE, Manifest, Shard
+from .scratch import remove_scratch
 
 PUBLISHED_NAME = re.compile(r"(?:[^/]+/)?part-[0-9a-f]{12}-\d+-of-\d+\.tfrecord(?:\.gz|\.deflate)?")
 """Matches what `published_name` returns."""
@@ -29,8 +30,8 @@ def _published(manifest: Manifest) -> set[str]:
 
 
 def publish(output: str, manifest: Manifest) -> None:
-    """Withdraw what earlier manifests published, then move the staged shards and write the companion files."""
-    system, current = files.filesystem(output), _published(manifest)
+    """Remove what the manifest withdraws, move the staged shards, write the companion files, and remove scratch."""
+    system, current = files.filesystem(output), manifest.listed_paths()
     files.parallel_map(system.delete, [f"{output}/{path}" for path in manifest.withdrawn if path not in current])
 
     def move(shard: Shard) -> None:
@@ -43,11 +44,16 @@ def publish(output: str, manifest: Manifest) -> None:
         for path, text in table.companions.items():
             if files.read_if_present(f"{output}/{path}") != text.encode():
                 files.write_bytes(f"{output}/{path}", text.encode())
+    remove_scratch(output, manifest)
 
 
 def withdrawn(output: str, before: Manifest | None, after: Manifest) -> list[str]:
-    """The published files that `after` no longer lists."""
+    """The published files and the merged statistics that `after` no longer lists.
+
+    A reader that still has `before` open merges the runs' statistics itself, so it needs neither.
+    """
     if before is None:
         return []
     left = {path for path in before.withdrawn if files.filesystem(output).stat(f"{output}/{path}")}
-    return sorted((_published(before) | left) - _published(after))
+    merged = {path for table in before.tables.values() for path in table.merged_paths()}
+    return sorted((_published(before) | merged | left) - after.listed_paths())

@@ -1,14 +1,18 @@
 """An output folder opened for reading: its manifest, and the metadata that the manifest lists."""
 
+import contextlib
+import gzip
+import io
 import json
 import os
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from functools import reduce
+from typing import IO, Any, TypeVar
 
 import pyarrow as pa
 
-from ...quantization.base.serialization import from_bytes
 from ...quantization.errors import ConfigError, FeatpackError, did_you_mean
 from ...quantization.statistics.table import Statistics
 from ..base.columns import check_contents
@@ -17,14 +21,18 @@ from ..filesystems import files
 from ..sources.options import InputOptions, Patterns
 from ..sources.reshape import bfloat16_patterns
 from ..table.fit import Fit
+from .class_means import class_batches
 from .gigl import read_shard
 from .manifest import MANIFEST, Manifest, Run, Shard, TableEntry, fit_arrays_path
-from .quality import Quality
+from .quality import Quality, parse_quality
 from .run_input import RunInput, read_run_input
 from .shards import ShardFormat, shard_format
+from .summaries import read_summaries, without_extra_rows
 
 _Parsed = TypeVar("_Parsed")
 _REPAIR = "Restore the output from a copy, or run the job again with --overwrite."
+_PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, EOFError)
+_ARCHIVE_ERRORS = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error)
 
 
 class Output:
@@ -60,24 +68,54 @@ class Output:
     def read(self, relative: str) -> bytes:
         """A file of metadata, checked against the manifest."""
         content = files.read_if_present(self.path(relative))
-        if content is None or files.checksum(content) != self.manifest.checksums.get(relative):
-            raise ManifestError(
-                f"{self.path(relative)} {'is absent' if content is None else 'fails its checksum'}. {_REPAIR}"
-            )
-        return content
+        self._check(relative, None if content is None else files.checksum(content))
+        return content or b""
+
+    def check(self, relative: str) -> None:
+        """Check a file of metadata against the manifest without holding it in memory. Raises `ManifestError`."""
+        try:
+            checksum = files.file_checksum(self.path(relative))
+        except (FileNotFoundError, NotADirectoryError):
+            checksum = None
+        self._check(relative, checksum)
+
+    def _check(self, relative: str, checksum: str | None) -> None:
+        if checksum is None or checksum != self.manifest.checksums.get(relative):
+            problem = "is absent" if checksum is None else "fails its checksum"
+            raise ManifestError(f"{self.path(relative)} {problem}. {_REPAIR}")
 
     def load(self, parse: Callable[..., _Parsed], *paths: str) -> _Parsed:
         """Call `parse` on the contents of these files. Raises `ManifestError` if one is damaged."""
-        try:
+        with self._parsing(paths[0]):
             return parse(*map(self.read, paths))
+
+    @contextlib.contextmanager
+    def _parsing(self, relative: str) -> Iterator[None]:
+        try:
+            yield
         except FeatpackError:
             raise
-        except (ValueError, LookupError, TypeError, AttributeError, EOFError, zipfile.BadZipFile) as error:
-            raise ManifestError(f"{self.path(paths[0])} is damaged ({error}). {_REPAIR}") from None
+        except (*_PARSE_ERRORS, *_ARCHIVE_ERRORS) as error:
+            raise ManifestError(f"{self.path(relative)} is damaged ({error}). {_REPAIR}") from None
 
     def summaries(self, relative: str) -> Statistics:
         """The statistics stored in the file at a relative path."""
-        return self.load(lambda content: Statistics.from_plain(from_bytes(content)), relative)
+        with self._parsing(relative), self._open(relative) as file:
+            return read_summaries(file)
+
+    def _open(self, relative: str) -> IO[bytes]:
+        """A local file is read twice, to save memory. A remote one is fetched once."""
+        if files.is_remote(self.folder):
+            return io.BytesIO(self.read(relative))
+        self.check(relative)
+        return open(self.path(relative), "rb")
+
+    def is_superseded(self, relative: str) -> bool:
+        """Whether a later commit has removed this file, as it does merged statistics."""
+        if not any(relative in table.merged_paths() for table in self.manifest.tables.values()):
+            return False
+        path = self.path(relative)
+        return not files.filesystem(path).stat(path) and files.read_if_present(self.path(MANIFEST)) != self.content
 
 
 class OutputTable:
@@ -128,21 +166,46 @@ class OutputTable:
         return self.output.load(lambda content: read_run_input(content, self.name), run.plan)
 
     def statistics(self) -> Statistics:
-        """The mergeable statistics of all runs. The part "damage" is there if rows were packed."""
-        return self.output.summaries(self.entry.summaries)
+        """The mergeable statistics of all runs. The part "damage" is there if rows were packed.
+
+        Raises `ConfigError` if the table is lean.
+        """
+        self.require_statistics()
+        try:
+            return self.output.summaries(self.entry.summaries)
+        except (ManifestError, FileNotFoundError):
+            if not self.output.is_superseded(self.entry.summaries):
+                raise
+        runs = (self.output.summaries(run.summaries) for run in self.entry.runs)
+        return without_extra_rows(reduce(Statistics.merge, runs))
+
+    def require_statistics(self, purpose: str = "", remedy: str = "Run its job again without --lean.") -> None:
+        """Raise `ConfigError` if the table is lean. The message says for what `purpose`, and gives the `remedy`."""
+        if self.entry.lean:
+            table = f"the table {self.name} of " if len(self.output.manifest.tables) > 1 else ""
+            raise ConfigError(
+                f"{table}{self.output.folder} was written with --lean, so it keeps no statistics"
+                f"{purpose and f' for {purpose}'}. {remedy}"
+            )
 
     def quality(self) -> dict[str, Any]:
         """Each feature's measured error, and the warnings. `docs/format.md` lists the keys."""
-        return self.output.load(json.loads, self.entry.quality)
+        return self.output.load(parse_quality, self.entry.quality)
 
     def read_quality(self, run: Run | None = None) -> Quality:
         """`quality.json` as a `Quality`, for the whole table or for one run."""
-        return self.output.load(lambda content: Quality(**json.loads(content)), (run or self.entry).quality)
+        return self.output.load(lambda content: Quality(**parse_quality(content)), (run or self.entry).quality)
 
     def class_means(self) -> pa.Table | None:
         """One row per label class, with `label`, `rows` and `means`."""
-        path = self.entry.class_means
-        return self.output.load(lambda content: pa.ipc.open_file(content).read_all(), path) if path else None
+        if (path := self.entry.class_means) is None:
+            return None
+        try:
+            return self.output.load(lambda content: pa.ipc.open_file(content).read_all(), path)
+        except ManifestError:
+            if not (self.output.is_superseded(path) and (classes := self.statistics().classes)):
+                raise
+        return pa.Table.from_batches(class_batches(classes))
 
     def locate(self, shard: Shard) -> str:
         """A shard's full path, once its size is checked."""

@@ -53,6 +53,10 @@ class Run(Record):
     rejects: list[RelativePath] = Field(default_factory=list)
     replaced_rows: Count | None = None
     """The rows of the earlier run of this name, if there was one."""
+    fit_rows: Count | None = None
+    """If the run made its fit from a sample, the rows in that."""
+    lean: bool = False
+    """Whether the run keeps no statistics. `summaries` is then a placeholder."""
     plan: RelativePath
     summaries: RelativePath
     quality: RelativePath
@@ -75,6 +79,10 @@ class TableEntry(Record):
     arrow_schema: str
     """The shards' Arrow schema, as a base64 IPC message."""
     fit: RelativePath
+    fit_rows: Count | None = None
+    """If the fit was made from a sample of this table's input, the rows in that."""
+    lean: bool = False
+    """Whether any of the rows lack statistics. The paths of the table's own then all name a placeholder."""
     summaries: RelativePath
     quality: RelativePath
     schema_pbtxt: RelativePath
@@ -103,6 +111,12 @@ class TableEntry(Record):
         """`arrow_schema`, decoded."""
         return decode_schema(self.arrow_schema)
 
+    def merged_paths(self) -> set[str]:
+        """The large files that can be made again from the runs' statistics. They go once a commit replaces them."""
+        if self.lean or not self.runs or self.summaries in {run.summaries for run in self.runs}:
+            return set()
+        return set(filter(None, (self.summaries, self.class_means)))
+
     def metadata_paths(self) -> Iterator[str]:
         """The relative paths of the table's files other than shards."""
         yield from (self.fit, fit_arrays_path(self.fit), self.summaries, self.quality)
@@ -124,7 +138,15 @@ class Manifest(Record):
     checksums: dict[RelativePath, str]
     """Of every file but the shards, which carry their own."""
     withdrawn: list[RelativePath] = Field(default_factory=list)
-    """Files that an earlier manifest published for other projects' readers. They are removed just after the commit."""
+    """An earlier manifest's merged statistics, and its files for other projects' readers. They go after the commit."""
+
+    def listed_paths(self) -> set[str]:
+        """Every file that the manifest needs, under any name that it may have just now."""
+        paths = set(self.checksums)
+        for table in self.tables.values():
+            paths.update(table.metadata_paths(), table.companions)
+            paths.update(path for shard in table.shards for path in (shard.path, shard.staged) if path)
+        return paths
 
     def to_bytes(self) -> bytes:
         """The manifest as JSON."""

@@ -1,8 +1,9 @@
 """`quality.json`: each feature's error and drift, and the warnings. See `docs/format.md`."""
 
+import gzip
 import json
 from itertools import zip_longest
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -136,6 +137,10 @@ class Quality(_Errors):
         """The content of `quality.json`."""
         return json.dumps(self.model_dump(), indent=1).encode()
 
+    def to_gzip(self) -> bytes:
+        """The content of `quality.json.gz`."""
+        return gzip.compress(json.dumps(self.model_dump(), separators=(",", ":")).encode(), 6, mtime=0)
+
     def baselines(self) -> tuple[Baseline, Baseline]:
         """The dense and the sparse baseline for a job that reuses this output's fit."""
         dense = self.baseline or [Figures.of(feature) for feature in self.features]
@@ -153,3 +158,9 @@ class Quality(_Errors):
             for feature, baseline in self.with_baselines()
             if baseline and (baseline.differs_from(feature) if feature.drifted is None else feature.drifted)
         ]
+
+
+def parse_quality(content: bytes) -> dict[str, Any]:
+    """The JSON in the content of a `quality.json` or a `quality.json.gz`."""
+    tree: dict[str, Any] = json.loads(gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content)
+    return tree

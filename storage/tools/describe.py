@@ -1,13 +1,13 @@
 """An output in brief, as `featpack inspect --json` prints it."""
 
-import json
-import math
 from typing import Any
 
 import pyarrow as pa
 
 from ..access.shapes import passed_through
+from ..output.class_means import ClassMeans
 from ..output.folder import Output, OutputTable
+from ..output.sizes import Sizes
 from ..table.fit import Fit
 from ..table.roles import numeric_columns
 
@@ -18,15 +18,16 @@ def describe(output: Output, table: str | None = None, *, run: str | None = None
     """A lone or named table's keys stand at the top. Otherwise each table's are under `tables`.
 
     `nmse` covers all rows. In a table that has the named `run`, the key `run` describes that, and so do the figures
-    of single features and the warnings.
+    of single features and the warnings. `class_means` is a `ClassMeans`, since it may be too large for a dict.
     """
-    manifest = output.manifest
-    head = {"format_version": manifest.format_version, "output": output.folder, "job": manifest.job}
+    manifest, sizes = output.manifest, Sizes(output)
+    head: dict[str, Any] = {"format_version": manifest.format_version, "output": output.folder, "job": manifest.job}
+    head["folder_bytes"] = sizes.folder_bytes
     if table is not None or len(manifest.tables) == 1:
-        return head | _describe_table(output.table(table), run)
+        return head | _describe_table(output.table(table), run, sizes)
     return head | {
         "rows": manifest.rows,
-        "tables": {table.name: _describe_table(table, run) for table in output.tables()},
+        "tables": {table.name: _describe_table(table, run, sizes) for table in output.tables()},
     }
 
 
@@ -41,7 +42,7 @@ def describe_columns(table: OutputTable, fit: Fit) -> dict[str, list[str]]:
     return {"feature_columns": features, "left_out_columns": left_out}
 
 
-def _describe_table(table: OutputTable, run_name: str | None) -> dict[str, Any]:
+def _describe_table(table: OutputTable, run_name: str | None, sizes: Sizes) -> dict[str, Any]:
     entry, fit, quality, classes = table.entry, table.fit(), table.read_quality(), table.class_means()
     rows, errors, named_run = entry.rows if entry.runs else quality.rows, quality.model_dump(include=_ERRORS), {}
     for run in entry.runs:
@@ -57,12 +58,14 @@ def _describe_table(table: OutputTable, run_name: str | None) -> dict[str, Any]:
         "scheme": fit.codec.scheme,
         "goal": fit.options.get("goal", "error"),
         "fit_id": entry.fit_id,
+        "fit_rows": entry.fit_rows,
         "feature_names": fit.feature_names,
         **describe_columns(table, fit),
         "bytes_per_row": entry.bytes_per_row,
         "float32_bytes": 4 * rows * fit.codec.width,
         "packed_bytes": rows * entry.bytes_per_row,
-        "stored_bytes": sum(shard.bytes for shard in entry.shards),
+        **sizes.of_table(entry),
+        "lean": entry.lean,
         "format": entry.format,
         "shards": len(entry.shards),
         "runs": [{"name": run.name, "rows": run.rows} for run in entry.runs],
@@ -74,10 +77,5 @@ def _describe_table(table: OutputTable, run_name: str | None) -> dict[str, Any]:
         **quality.model_dump(exclude={"rows", "warnings", *_ERRORS}, exclude_unset=True),
         "drifted": quality.drifted_features(),
         "warnings": [warning.message for warning in quality.warnings],
-        "class_means": {
-            row["label"] if isinstance(row["label"], str) else json.dumps(row["label"]): [
-                None if math.isnan(mean) else mean for mean in row["means"]
-            ]
-            for row in (classes.to_pylist() if classes else ())
-        },
+        "class_means": ClassMeans(classes),
     }

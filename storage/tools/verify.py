@@ -55,8 +55,10 @@ def verify(
     faults: list[str] = []
     for table in output.tables():
         for path in dict.fromkeys(table.entry.metadata_paths()):
-            with _collecting(faults):
-                output.read(path)
+            try:
+                output.check(path)
+            except DataError as error:
+                faults += [] if output.is_superseded(path) else [str(error)]
         for shard in table.entry.shards:
             with _collecting(faults):
                 table.check_checksum(shard)
