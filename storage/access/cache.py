@@ -1,21 +1,28 @@
 """A local cache of files derived from an output. Each is built once, however many processes ask for it."""
 
 import contextlib
+import errno
 import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
-
 from ...quantization.errors import ConfigError
+from ..errors import ManifestError, StoreError
 from ..filesystems.files import LOCK_SUFFIX, FileStat, checksum, filesystem, is_remote
 from ..output.folder import Output
-from ..output.manifest import Shard
+from ..output.manifest import MANIFEST, Shard
 from .index_plan import plan_index, plan_single_table
 
 CACHE_FOLDER = ".cache"
-_ENTRY = re.compile(r"([0-9a-f]{16}\.(?:ids|shapes|shard))(\.tmp)?")
+STREAMED = "streamed"
+"""The subfolder for copies of shards that are kept only while a stream needs them."""
+ENTRY = re.compile(rf"(([0-9a-f]{{16}})(?:\.ids|\.shapes|\.shard|-\d+\.keys))(\.tmp|{re.escape(LOCK_SUFFIX)})?")
+"""A cached file's name, the hash in it, and the suffix of its partial file or lock."""
+_UNWRITABLE = errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT
+
+Build = Callable[[Path], None]
+Usable = Callable[[Path], bool]
 
 
 def cache_folders(output: str) -> list[Path]:
@@ -25,30 +32,11 @@ def cache_folders(output: str) -> list[Path]:
     return [user_cache] if is_remote(output) else [Path(output, CACHE_FOLDER), user_cache]
 
 
-def cache_size() -> int | None:
-    """The most bytes of shard copies to keep for one output, from `$FEATPACK_CACHE_SIZE`, or None for no limit."""
-    if not (text := os.environ.get("FEATPACK_CACHE_SIZE")):
-        return None
-    try:
-        return int(TypeAdapter(ByteSize).validate_python(text))
-    except ValidationError:
-        raise ConfigError(f"FEATPACK_CACHE_SIZE must be a size such as 500MB or 20GiB, not {text!r}.") from None
-
-
-def evict_copies(used: Path, size: int) -> None:
-    """Mark a copy as just used, and remove the least recently used others until its folder holds `size` bytes."""
-    with contextlib.suppress(OSError):  # Another process may have removed it, and the folder may be read-only.
-        os.utime(used)
-    copies = []
-    for path in used.parent.glob("*.shard"):
-        if _ENTRY.fullmatch(path.name) and (file := filesystem(str(path)).stat(str(path))):
-            copies.append(file)
-    total = sum(file.size for file in copies)
-    for file in sorted(copies, key=lambda file: file.modified):
-        if total > size and file.path != str(used):
-            with contextlib.suppress(OSError):
-                os.unlink(file.path)
-            total -= file.size
+def writable_folder(output: str, subfolder: str = "") -> Path:
+    """The folder for new files, which may not exist yet. Streams prefer the user's cache, as the likelier local disk."""
+    folders = cache_folders(output)[:: -1 if subfolder == STREAMED else 1]
+    existing = next(folder for folder in (folders[0], *folders[0].absolute().parents) if os.path.exists(folder))
+    return (folders[0] if os.access(existing, os.W_OK) else folders[-1]) / subfolder
 
 
 def copy_name(shard: Shard, fit_id: str) -> str:
@@ -56,27 +44,31 @@ def copy_name(shard: Shard, fit_id: str) -> str:
     return f"{checksum(f'{shard.checksum} {shard.tag} {fit_id}'.encode())}.shard"
 
 
-def cached_paths(output: str, name: str, usable: Callable[[Path], bool]) -> Iterator[Path]:
+def cached_paths(output: str, name: str, usable: Usable) -> Iterator[Path]:
     """The usable files of this name in the output's cache folders. Readers take the first."""
-    return (folder / name for folder in cache_folders(output) if (folder / name).exists() and usable(folder / name))
+    paths = (folder / subfolder / name for subfolder in ("", STREAMED) for folder in cache_folders(output))
+    return (path for path in paths if path.exists() and usable(path))
 
 
-def cached_file(output: str, name: str, build: Callable[[Path], None], usable: Callable[[Path], bool]) -> Path:
+def cached_file(output: str, name: str, build: Build, usable: Usable, subfolder: str = "") -> Path:
     """The path of a cached file. If no `usable` one exists, `build` writes it under a lock.
 
     `name` must be determined by the file's content alone.
     """
-    from filelock import FileLock
-
     for path in cached_paths(output, name, usable):
         return path
-    folders = cache_folders(output)
-    existing = folders[0] if folders[0].exists() else folders[0].parent
-    folder = folders[0] if os.access(existing, os.W_OK) else folders[-1]
-    folder.mkdir(parents=True, exist_ok=True)
-    path, temporary = folder / name, folder / f"{name}.tmp"
-    with FileLock(folder / f"{name}{LOCK_SUFFIX}"):
-        if not (path.exists() and usable(path)):
+    build_once(path := writable_folder(output, subfolder) / name, build, usable)
+    return path
+
+
+def build_once(path: Path, build: Build, usable: Usable, *, wait: bool = True) -> None:
+    """Write a file unless a `usable` one is there. If another process is writing it, `wait` for that or return."""
+    temporary = path.with_name(f"{path.name}.tmp")
+    with _explaining_failures(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _lock(path, wait) as is_held:
+            if not is_held or (path.exists() and usable(path)):
+                return
             try:
                 build(temporary)
                 with temporary.open("rb") as file:
@@ -84,24 +76,76 @@ def cached_file(output: str, name: str, build: Callable[[Path], None], usable: C
                 temporary.replace(path)
             finally:
                 temporary.unlink(missing_ok=True)
-    return path
+
+
+@contextlib.contextmanager
+def _explaining_failures(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        path = Path(error.filename or folder)
+        if error.errno not in _UNWRITABLE or not (folder.is_relative_to(path) or path.is_relative_to(folder)):
+            raise
+        raise ConfigError(
+            f"cannot write to the cache {folder} ({error.strerror}). Make room there, or limit its copies of shards "
+            "with FEATPACK_CACHE_SIZE. For a remote or read-only output, FEATPACK_CACHE names another folder."
+        ) from None
+
+
+@contextlib.contextmanager
+def _lock(path: Path, wait: bool) -> Iterator[bool]:
+    """Yields whether this process holds a file's lock. The holder removes the lock file, and waiters make a new one."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(f"{path}{LOCK_SUFFIX}")
+    with contextlib.suppress(Timeout):
+        lock.acquire(timeout=-1 if wait else 0)
+    try:
+        yield lock.is_locked
+    finally:
+        if lock.is_locked:
+            with contextlib.suppress(OSError):
+                os.unlink(lock.lock_file)
+            lock.release()
 
 
 def remove_stale(output: Output, committed: float, dry_run: bool) -> list[FileStat]:
-    """Remove partial files, copies of unlisted shards, and unused indexes older than the manifest's `committed`."""
-    from filelock import FileLock, Timeout
+    """Remove what no reader of this manifest needs from the cache, except files that are being written.
 
+    That is partial files, locks, copies of unlisted shards, and unused indexes older than the manifest's `committed`.
+    """
     copies = {copy_name(shard, table.fit_id) for table in output.manifest.tables.values() for shard in table.shards}
     plans = [plan(table) for table in output.manifest.tables.values() for plan in (plan_index, plan_single_table)]
-    in_use, removed = copies | {part.name for plan in plans for part in plan.parts}, []
-    for folder in map(str, cache_folders(output.folder)):
-        for file in list(filesystem(folder).walk(folder)):
-            if not (match := _ENTRY.fullmatch(file.path.removeprefix(f"{folder}/"))):
+    indexes, removed = {part.name for plan in plans for part in plan.parts}, []
+
+    def is_stale(file: FileStat, name: str, key: str) -> bool:
+        if name.endswith(".shard"):
+            return name not in copies
+        if name.endswith(".keys"):  # They are merged into the index of the same hash.
+            name = f"{key}.ids"
+            if Path(file.path).with_name(name).exists():
+                return True
+        return name not in indexes and file.modified < committed
+
+    for folder in cache_folders(output.folder):
+        for file in list(filesystem(str(folder)).walk(str(folder))):
+            path = Path(file.path)
+            if path.parent not in (folder, folder / STREAMED) or not (match := ENTRY.fullmatch(path.name)):
                 continue
-            name, is_partial = match.groups()
-            if is_partial or (name not in in_use and (name.endswith(".shard") or file.modified < committed)):
-                with contextlib.suppress(Timeout), FileLock(f"{folder}/{name}{LOCK_SUFFIX}", timeout=0):
-                    removed.append(file)
-                    if not dry_run:
-                        Path(file.path).unlink(missing_ok=True)
+            name, key, suffix = match.groups()
+            if suffix == LOCK_SUFFIX and dry_run:
+                continue
+            if suffix or is_stale(file, name, key):
+                with _lock(path.with_name(name), wait=False) as is_held:
+                    if is_held and suffix != LOCK_SUFFIX:
+                        removed.append(file)
+                        if not dry_run:
+                            path.unlink(missing_ok=True)
     return removed
+
+
+def prune(folder: str) -> None:
+    """`remove_stale` by the output's latest manifest, as far as this process is able and allowed to."""
+    with contextlib.suppress(OSError, ManifestError, StoreError):
+        if manifest := filesystem(folder).stat(f"{folder}/{MANIFEST}"):
+            remove_stale(Output(folder), manifest.modified, dry_run=False)

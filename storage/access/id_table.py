@@ -4,22 +4,18 @@ The file is int64 words: a header, `[capacity, 2]` slots of key and row + 1, and
 followed by the strings' bytes. The slots count rows from the table's own first row.
 """
 
-from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from ...quantization.kernels.jit import PREFETCH_ROWS, address_of, frozen, i64, kernel, prefetch
-from .id_keys import Keys, is_string, keys_of
+from .id_keys import Keys
 from .paging import is_cold, map_whole, request_pages, set_readahead, values_per_request
 
 _HEADER = 8  # Words, of which the last is spare.
 _ROWS, _CAPACITY, _STRING_BYTES, _REPEATS, _REPEATED_ROW, _REPEATING_ROW, _FIRST_ROW = range(7)
-_SLOT_BYTES = 16
-_SLOTS_PER_REQUEST = values_per_request(_SLOT_BYTES)
-# Slots up to this size are filled in memory. In a mapped file, every page faults again each time it is written back.
-_MAX_SLOTS_IN_MEMORY_BYTES = 2**29
+SLOTS_START, SLOT_BYTES = 8 * _HEADER, 16
+_SLOTS_PER_REQUEST = values_per_request(SLOT_BYTES)
 
 
 class IdTable:
@@ -36,11 +32,11 @@ class IdTable:
         header = np.frombuffer(memory, np.int64, _HEADER).tolist()
         self.rows, self.repeats, self._first_row = header[_ROWS], header[_REPEATS], header[_FIRST_ROW]
         self.first_repeat = [header[_REPEATED_ROW], header[_REPEATING_ROW]]
-        slots_end = _file_size(self.rows, header[_CAPACITY], -1)
-        offsets_end = _file_size(self.rows, header[_CAPACITY], min(header[_STRING_BYTES], 0))
+        slots_end = file_size(self.rows, header[_CAPACITY], -1)
+        offsets_end = file_size(self.rows, header[_CAPACITY], min(header[_STRING_BYTES], 0))
         set_readahead(memory[:slots_end], False)
         content = frozen(np.frombuffer(memory, np.uint8))
-        self._slots = content[8 * _HEADER : slots_end].view(np.int64).reshape(-1, 2)
+        self._slots = content[SLOTS_START:slots_end].view(np.int64).reshape(-1, 2)
         self._offsets, self._data = content[slots_end:offsets_end].view(np.int64), content[offsets_end:]
 
     def find(self, keys: Keys, wanted: np.ndarray, rows: np.ndarray) -> None:
@@ -49,72 +45,49 @@ class IdTable:
         for start in range(0, len(wanted), _SLOTS_PER_REQUEST):
             part = wanted[start : start + _SLOTS_PER_REQUEST]
             addresses = _slot_addresses(self._slots, keys.keys, part)
-            if is_cold(addresses, _SLOT_BYTES):
-                request_pages(addresses, _SLOT_BYTES)
+            if is_cold(addresses, SLOT_BYTES):
+                request_pages(addresses, SLOT_BYTES)
             _find(*table, self._first_row, *sought, part, addresses, rows)
 
     @staticmethod
     def is_whole(path: Path) -> bool:
         """Whether the file has the size that its header states."""
         header = np.fromfile(path, np.int64, _HEADER)
-        return len(header) == _HEADER and header[1] > header[0] >= 0 and path.stat().st_size == _file_size(*header[:3])
+        return len(header) == _HEADER and header[1] > header[0] >= 0 and path.stat().st_size == file_size(*header[:3])
 
 
-def write_id_table(
-    path: Path,
-    batches: Iterable[pa.Array],
-    rows: range,
-    kind: pa.DataType,
-    find_earlier: Callable[[Keys], np.ndarray],
-) -> None:
-    """Write the table of the ids of `rows`, without the nulls. `find_earlier` gives an id's earlier row, or -1."""
-    strings, capacity = is_string(kind), _capacity(len(rows))
-    header = np.array([len(rows), capacity, 0 if strings else -1, 0, 0, 0, rows.start, 0])
-    size = _file_size(*header[:3])
-    with path.open("wb") as file:
-        for start in range(0, size, 2**22):  # A mapped sparse file would crash on a full disk.
-            file.write(bytes(min(2**22, size - start)))
-        file.flush()
-        words = np.asarray(np.memmap(path, np.int64))
-        stored_slots = words[_HEADER : _HEADER + 2 * capacity].reshape(capacity, 2)
-        slots = np.zeros_like(stored_slots) if stored_slots.nbytes <= _MAX_SLOTS_IN_MEMORY_BYTES else stored_slots
-        offsets, data, row = words[_HEADER + 2 * capacity :], np.zeros(0, np.uint8), 0
-        for batch in batches:
-            keys = keys_of(batch, kind)
-            if strings:
-                header[_STRING_BYTES] += file.write(keys.data[keys.offsets[0] : keys.offsets[-1]].tobytes())
-                file.flush()
-                offsets[row : row + len(batch) + 1] = keys.offsets - keys.offsets[0] + offsets[row]
-                data = np.asarray(np.memmap(path, np.uint8, "r"))[size:]  # Read only where two hashes are equal.
-            _insert(header, slots, frozen(offsets), frozen(data), keys.keys, keys.valid, find_earlier(keys), row)
-            row += len(batch)
-        if slots is not stored_slots:
-            stored_slots[:] = slots
-        words[:_HEADER] = header
+def header_of(rows: range, string_bytes: int, repeats: int, first_repeat: tuple[int, int]) -> bytes:
+    """The header of the table for `rows`. For integer ids, `string_bytes` is -1."""
+    words = [len(rows), capacity_for(len(rows)), string_bytes, repeats, *first_repeat, rows.start, 0]
+    return np.array(words, np.int64).tobytes()
 
 
 def integer_index_bytes(rows: int) -> int:
     """The size of the index file for this many integer ids."""
-    return _file_size(rows, _capacity(rows), -1)
+    return file_size(rows, capacity_for(rows), -1)
 
 
-def _capacity(rows: int) -> int:
+def capacity_for(rows: int) -> int:
+    """The number of slots for this many rows: a power of two."""
     return 1 << (rows + rows // 2 + 1).bit_length()
 
 
-def _file_size(rows: int, capacity: int, string_bytes: int) -> int:
+def file_size(rows: int, capacity: int, string_bytes: int) -> int:
+    """The bytes of a table file. For integer ids, `string_bytes` is -1."""
     return 8 * (_HEADER + 2 * capacity) + (8 * (rows + 1) + string_bytes if string_bytes >= 0 else 0)
 
 
 @kernel
-def _first_slot(key: int, capacity: int) -> int:
+def first_slot(key: int, capacity: int) -> int:
+    """Where probing for a key starts. With the size of a region as `capacity`, the place within its region."""
     mixed = np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
     return i64(mixed >> np.uint64(24)) & (capacity - 1)
 
 
 @kernel
-def _same_string(offsets: np.ndarray, data: np.ndarray, row: int, other: np.ndarray, start: int, stop: int) -> bool:
+def same_string(offsets: np.ndarray, data: np.ndarray, row: int, other: np.ndarray, start: int, stop: int) -> bool:
+    """Whether a row's string equals `other[start:stop]`."""
     if not 0 <= row < len(offsets) - 1 or offsets[row + 1] - offsets[row] != stop - start:
         return False
     if offsets[row] < 0 or offsets[row + 1] > len(data):
@@ -126,41 +99,10 @@ def _same_string(offsets: np.ndarray, data: np.ndarray, row: int, other: np.ndar
 
 
 @kernel
-def _insert(
-    header: np.ndarray,
-    slots: np.ndarray,
-    offsets: np.ndarray,
-    data: np.ndarray,
-    keys: np.ndarray,
-    valid: np.ndarray,
-    earlier_rows: np.ndarray,
-    first: int,
-) -> None:
-    for i in range(len(keys)):
-        prefetch(address_of(slots) + _SLOT_BYTES * _first_slot(keys[min(i + PREFETCH_ROWS, len(keys) - 1)], len(slots)))
-        if not valid[i]:
-            continue
-        row, slot, repeated = first + i, _first_slot(keys[i], len(slots)), earlier_rows[i]
-        while slots[slot, 1]:
-            other = slots[slot, 1] - 1
-            if slots[slot, 0] == keys[i] and (
-                len(offsets) == 0 or _same_string(offsets, data, other, data, offsets[row], offsets[row + 1])
-            ):
-                repeated = header[_FIRST_ROW] + other
-                break
-            slot = (slot + 1) & (len(slots) - 1)
-        slots[slot, 0], slots[slot, 1] = keys[i], row + 1
-        if repeated >= 0:
-            if header[_REPEATS] == 0:
-                header[_REPEATED_ROW], header[_REPEATING_ROW] = repeated, header[_FIRST_ROW] + row
-            header[_REPEATS] += 1
-
-
-@kernel
 def _slot_addresses(slots: np.ndarray, keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     addresses = np.empty(len(wanted), np.int64)
     for k in range(len(wanted)):
-        addresses[k] = address_of(slots) + _SLOT_BYTES * _first_slot(keys[wanted[k]], len(slots))
+        addresses[k] = address_of(slots) + SLOT_BYTES * first_slot(keys[wanted[k]], len(slots))
     return addresses
 
 
@@ -179,13 +121,13 @@ def _find(
 ) -> None:
     for k in range(len(wanted)):
         prefetch(addresses[min(k + 2 * PREFETCH_ROWS, len(wanted) - 1)])
-        i, slot = wanted[k], (addresses[k] - address_of(slots)) // _SLOT_BYTES
+        i, slot = wanted[k], (addresses[k] - address_of(slots)) // SLOT_BYTES
         for _ in range(len(slots)):
             row = slots[slot, 1] - 1
             if row < 0:
                 break
             if slots[slot, 0] == keys[i] and (
-                len(offsets) == 0 or _same_string(offsets, data, row, key_data, key_offsets[i], key_offsets[i + 1])
+                len(offsets) == 0 or same_string(offsets, data, row, key_data, key_offsets[i], key_offsets[i + 1])
             ):
                 out[i] = first_row + row
                 break

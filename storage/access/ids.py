@@ -1,20 +1,19 @@
 """The id index: finds the row of an id in a range of consecutive ids, or in one of a few hash tables."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from ..output.manifest import Shard
+from .id_build import ReadIds, TableBuilder
 from .id_keys import Keys, keys_of
-from .id_table import IdTable, write_id_table
-from .index_plan import IndexPart, IndexPlan
+from .id_table import IdTable
+from .index_plan import IndexPlan
 
-ReadIds = Callable[[Shard], Iterable[pa.Array]]
-Obtain = Callable[[str, Callable[[Path], None]], Path]
-"""Takes a file's name and a function that writes it, and returns the path of that file, old or new."""
+Obtain = Callable[[str, TableBuilder], Path]
+"""Takes a file's name and what writes it, and returns the path of that file, old or new."""
 
 
 class IdIndex:
@@ -41,13 +40,9 @@ class IdIndex:
         """Open the tables of a plan. Only the shards of those that `obtain` has to write are read."""
         tables: list[IdTable] = []
         for part in plan.parts:
-            earlier = cls(kind, plan.consecutive, tables)
-            tables.append(IdTable(obtain(part.name, partial(earlier._write_next, part, read_ids))))
+            builder = TableBuilder(part, kind, read_ids, cls(kind, plan.consecutive, tables)._find_keys)
+            tables.append(IdTable(obtain(part.name, builder)))
         return cls(kind, plan.consecutive, tables)
-
-    def _write_next(self, part: IndexPart, read_ids: ReadIds, path: Path) -> None:
-        batches = (batch for shard in part.shards for batch in read_ids(shard))
-        write_id_table(path, batches, range(part.first_row, part.first_row + part.rows), self._kind, self._find_keys)
 
     def find(self, ids: pa.Array) -> np.ndarray:
         """The last row of each id, or -1."""

@@ -1,9 +1,7 @@
 """Memory-maps a bounded number of shards, through copies in the cache where they are not local Arrow files."""
 
-import shutil
-import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +14,9 @@ from ..output.folder import OutputTable
 from ..output.manifest import Shard
 from ..output.shards import Stamp, shard_format
 from .arrow_pages import request_headers
-from .cache import cache_size, cached_file, copy_name, evict_copies
+from .cache import cached_file, copy_name
+from .download import download, on_local_disk
+from .eviction import cache_size, evict_copies, mark_in_use
 from .paging import map_whole, set_readahead
 from .readahead import Readahead
 from .view import MappedBatch, MappedShard, View
@@ -28,8 +28,10 @@ MAX_MAPPED = 16_384
 class ShardMap:
     """Maps shards as they are needed and keeps no descriptor open. Safe to share between threads."""
 
-    def __init__(self, table: OutputTable, shards: list[Shard], max_mapped: int = MAX_MAPPED) -> None:
-        self._table, self._shards = table, shards
+    def __init__(
+        self, table: OutputTable, shards: list[Shard], max_mapped: int = MAX_MAPPED, subfolder: str = ""
+    ) -> None:
+        self._table, self._shards, self._subfolder = table, shards, subfolder
         self.max_mapped = min(max_mapped, copies_that_fit(table, shards))
         self.starts = np.cumsum([0, *(shard.rows for shard in shards)])
         self.view = self._view({})
@@ -50,6 +52,20 @@ class ShardMap:
                 if released in self.view.shards:
                     self.view = self._view({})
         return mapped
+
+    def is_mapped(self, index: int) -> bool:
+        """Whether `shard` would return at once."""
+        return index in self._mapped
+
+    def release(self, keep: Container[int]) -> bool:
+        """Unmap all shards but those to `keep`, and tell whether there were any."""
+        released = [index for index in list(self._mapped) if index not in keep]
+        for index in released:
+            self._mapped.pop(index, None)
+            self.readahead.forget(index)
+        if released:
+            self._mapping_order, self.view = deque(self._mapped), self._view({})
+        return bool(released)
 
     def groups(self, rows: np.ndarray) -> Iterator[tuple[View, np.ndarray | slice]]:
         """Split valid `rows` into as few groups as `max_mapped` allows. Yields each one's view and positions."""
@@ -82,7 +98,7 @@ class ShardMap:
 
     def _map(self, index: int) -> MappedShard:
         shard, entry = self._shards[index], self._table.entry
-        _, memory = _map_shard(self._table, shard)
+        _, memory = _map_shard(self._table, shard, self._subfolder)
         batches = _read_headers(self._table, shard, memory)
         ends = self.starts[index] + np.cumsum([0, *map(len, batches)])
         addresses = [packed_matrix(batch, entry.packed_column).ctypes.data for batch in batches]
@@ -115,12 +131,11 @@ def verified_batches(table: OutputTable, shard: Shard, columns: list[str], *, ca
     remote Arrow shard is kept for later reads.
     """
     remote = files.is_remote(table.output.folder)
-    if table.entry.format != "arrow":  # Reading checks each Parquet page, and the whole of a TFRecord file.
+    if table.entry.format == "parquet":  # Reading checks each page, and fetches only these columns.
         yield from filter(len, table.batches(shard, columns))
-    elif remote and not cache:
-        with tempfile.TemporaryDirectory() as folder:
-            _copy(table, shard, path := Path(folder, "shard"))
-            yield from (table.checked(shard, batch.select(columns)) for batch in map_file(table, shard, str(path)))
+    elif table.entry.format != "arrow" or (remote and not cache):
+        with on_local_disk(table, shard) as local:  # Reading a local TFRecord file checks all of it.
+            yield from filter(len, local.batches(shard, columns))
     else:
         path, memory = _map_shard(table, shard)
         if remote and files.checksum(memory) != shard.checksum:
@@ -149,15 +164,19 @@ def copies_that_fit(table: OutputTable, shards: list[Shard]) -> int:
     return max(int(np.searchsorted(np.cumsum(sorted(sizes, reverse=True)), size, "right")), 1)
 
 
-def _map_shard(table: OutputTable, shard: Shard) -> tuple[Path, pa.Buffer]:
-    """Map the shard if it is a local Arrow file, or else a verified copy in the cache. Returns its path too."""
+def _map_shard(table: OutputTable, shard: Shard, subfolder: str = "") -> tuple[Path, pa.Buffer]:
+    """Map the shard if it is a local Arrow file, or else a verified copy in the cache. Returns its path too.
+
+    A new copy goes to the cache's `subfolder`, unless the cache has a size.
+    """
     if is_mapped_in_place(table):
         return (path := Path(table.locate(shard))), map_whole(str(path))
     name, size = copy_name(shard, table.entry.fit_id), cache_size()
+    subfolder = subfolder if size is None else ""
     while True:
-        path = cached_file(table.output.folder, name, partial(_copy, table, shard), is_arrow_file)
+        path = cached_file(table.output.folder, name, partial(_copy, table, shard), is_arrow_file, subfolder)
         try:
-            memory = map_whole(str(path))
+            memory = map_whole(str(path), mark_in_use)
         except FileNotFoundError:  # Another process has just evicted it.
             continue
         if size is not None:
@@ -166,18 +185,15 @@ def _map_shard(table: OutputTable, shard: Shard) -> tuple[Path, pa.Buffer]:
 
 
 def _copy(table: OutputTable, shard: Shard, path: Path) -> None:
-    source = table.locate(shard)
     if table.entry.format == "arrow":
-        with files.filesystem(source).open(source) as file, path.open("wb") as sink:
-            shutil.copyfileobj(file, sink, 2**23)
-        if files.file_checksum(str(path)) != shard.checksum:
-            raise table.damaged(shard, "fails its checksum")
+        download(table, shard, path)
         return
     stamp = Stamp(table.entry.fit_id, shard.tag)
-    with path.open("wb") as sink, shard_format("arrow").writer(sink, table.entry.shard_schema, stamp) as writer:
-        for batch in table.batches(shard):
-            writer.write_batch(batch)
-    table.check_checksum(shard)
+    with on_local_disk(table, shard) as local:
+        with path.open("wb") as sink, shard_format("arrow").writer(sink, table.entry.shard_schema, stamp) as writer:
+            for batch in local.batches(shard):
+                writer.write_batch(batch)
+        local.check_checksum(shard)
 
 
 def is_arrow_file(path: Path) -> bool:

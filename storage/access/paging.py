@@ -8,7 +8,7 @@ advised.
 import mmap
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -35,9 +35,11 @@ _STALL_NANOSECONDS = 4000  # Several times what a group takes from memory, and l
 _thread = threading.local()
 
 
-def map_whole(path: str) -> pa.Buffer:
-    """Map a file and read only its first page. No descriptor stays open."""
+def map_whole(path: str, on_open: Callable[[int], None] | None = None) -> pa.Buffer:
+    """Map a file and read only its first page. `on_open` gets the descriptor, which does not stay open."""
     with pa.memory_map(path) as file:
+        if on_open:
+            on_open(file.fileno())
         # Arrow would start reading from disk all that is asked for. The first byte keeps the whole mapping alive.
         first_byte = file.read_buffer(1)
         return pa.foreign_buffer(first_byte.address, file.size(), first_byte)

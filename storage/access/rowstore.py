@@ -1,8 +1,8 @@
 """Random access to a packed table, in NumPy."""
 
 import os
-from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
@@ -19,14 +19,14 @@ from ..filesystems import files
 from ..output.folder import Output, OutputTable
 from ..output.manifest import Shard
 from ..table.sparse import SparseRows
-from .cache import cached_file, cached_paths
+from .cache import cached_paths
 from .id_keys import as_ids
 from .id_table import IdTable
 from .ids import IdIndex
 from .index_plan import plan_index, plan_single_table
 from .mapping import MAX_MAPPED, ShardMap, verified_batches
 from .paging import is_cold, request_buffers, request_in_background, request_slices, values_per_request
-from .take import take_columns
+from .take import is_addressable, take_columns
 from .view import View
 
 Duplicates = Literal["error", "latest"]
@@ -81,6 +81,8 @@ class RowStore:
         ShardError: A local shard is absent or has the wrong size.
     """
 
+    _copies_subfolder = ""
+
     def __init__(
         self,
         output_dir: str | os.PathLike[str] | Output,
@@ -104,7 +106,7 @@ class RowStore:
             for shard in shards:
                 table.locate(shard)
         self._max_mapped = max(max_mapped, 1)
-        self._map = ShardMap(table, shards, self._max_mapped)
+        self._map = ShardMap(table, shards, self._max_mapped, self._copies_subfolder)
         self._rows, self._row_size, self._request_rows = int(self._map.starts[-1]), size, values_per_request(size)
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -157,15 +159,17 @@ class RowStore:
         self._map.readahead.prepare(view, rows, addresses)
         read(addresses, out)
 
-    def prefetch(self, rows: Any) -> None:
+    def prefetch(self, rows: Any, columns: Sequence[str] = ()) -> None:
         """Start reading packed rows from disk in the background, if they are not in the page cache.
 
         A shard that needs a copy in the cache is copied before this returns.
 
         Args:
             rows: Row numbers of any shape, a slice or a boolean mask. Only the first 128 MiB of pages are read.
+            columns: Names in `schema`. Those that hold one number for each row, and no nulls, are read too.
 
         Raises:
+            ConfigError: A column is unknown.
             RowIndexError: A row is negative, out of range or not an integer.
         """
         flat, _ = as_rows(rows, self._rows)
@@ -173,10 +177,20 @@ class RowStore:
         flat, view = flat[: self._request_rows], self._map.view
         if (addresses := view.addresses(flat)) is None:
             view, positions = next(self._map.groups(flat))
-            addresses = view.addresses(frozen(flat[positions]))
-            assert addresses is not None
-        if is_cold(addresses, self._row_size):
-            request_in_background(addresses, self._row_size, view)
+            addresses = view.addresses(flat := frozen(flat[positions]))
+        wanted = [(addresses, self._row_size)]
+        for field in self._fields(columns):
+            if is_addressable(field.type):
+                wanted.append((view.column_addresses(field.name, field.type.byte_width, flat), field.type.byte_width))
+        for addresses, size in wanted:
+            if addresses is not None and is_cold(addresses, size):
+                request_in_background(addresses, size, view)
+
+    def _fields(self, columns: Sequence[str]) -> list[pa.Field]:
+        for name in set(columns) - set(self.schema.names) if columns else ():
+            known = self.table.columns
+            raise ConfigError(f"there is no column {name!r}.{did_you_mean(name, known)} There are {listing(known)}.")
+        return [self.schema.field(name) for name in columns]
 
     def decode(self, rows: Any, out: np.ndarray | None = None) -> np.ndarray:
         """Decode rows to floats.
@@ -242,10 +256,7 @@ class RowStore:
             ConfigError: A column is unknown.
             RowIndexError: A row is negative, out of range or not an integer.
         """
-        for name in set(columns) - set(self.schema.names):
-            known = self.table.columns
-            raise ConfigError(f"there is no column {name!r}.{did_you_mean(name, known)} There are {listing(known)}.")
-        schema = pa.schema([self.schema.field(name) for name in columns])
+        schema = pa.schema(self._fields(columns))
         if rows is None:
             return pa.Table.from_batches(list(self.batches(columns)), schema)
         flat, _ = as_rows(rows, self._rows)
@@ -321,7 +332,14 @@ class RowStore:
         if plan.consecutive and self.take([self.id_column], [0]).column(0)[0].as_py() != plan.consecutive.start:
             first = next(shard for shard in self.shards if shard.rows)
             raise self.table.damaged(first, f"does not start with the id {first.first_id} that the manifest lists")
-        return IdIndex.open(plan, kind, self._ids, partial(cached_file, folder, usable=IdTable.is_whole))
+
+        def open_index() -> IdIndex:
+            return IdIndex.open(plan, kind, self._ids, lambda _, builder: builder.cached(folder))
+
+        try:
+            return open_index()
+        except FileNotFoundError:  # A reader of a later manifest has just pruned the cache.
+            return open_index()
 
     def check_unique(self, index: IdIndex) -> None:
         """Raise `DuplicateIdError` if `index` holds an id more than once."""

@@ -22,10 +22,14 @@ def take_columns(shards: ShardMap, schema: pa.Schema, rows: np.ndarray) -> pa.Ta
     return pa.Table.from_arrays([arrays[name] for name in schema.names], schema=schema)
 
 
+def is_addressable(kind: pa.DataType) -> bool:
+    """Whether each row's value is one number, at an address that follows from the row."""
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_temporal(kind))
+
+
 def _take_by_address(shards: ShardMap, field: pa.Field, rows: np.ndarray) -> pa.Array | None:
     """Numbers with no nulls, at a cost that does not grow with the number of batches. None for other columns."""
-    kind = field.type
-    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_temporal(kind)):
+    if not is_addressable(kind := field.type):
         return None
     size = kind.byte_width
     values = np.empty((len(rows), size), np.uint8)

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from featpack.reader import FeatureStore, PackedDataset
-from featpack.storage.access import ids
+from featpack.storage.access import id_build
 from support.data import ROOT, normal, shared, vectors
 from support.training import ids_of, pack, pack_numbered
 
@@ -115,7 +115,7 @@ def test_all_workers_together_hold_little_of_the_table(large, stream, workers):
 
 @pytest.mark.slow
 def test_workers_build_the_id_index_once_and_map_it(large, tmp_path, monkeypatch):
-    build, store = ids.write_id_table, FeatureStore(large)
+    build, store = id_build.write_id_table, FeatureStore(large)
 
     def counted(*arguments):
         (tmp_path / str(os.getpid())).touch()
@@ -125,7 +125,7 @@ def test_workers_build_the_id_index_once_and_map_it(large, tmp_path, monkeypatch
         assert torch.equal(store.lookup([3 * row]), store[[row]])
         return [region.anonymous for region in psutil.Process().memory_maps() if region.path.endswith(".ids")]
 
-    monkeypatch.setattr(ids, "write_id_table", counted)
+    monkeypatch.setattr(id_build, "write_id_table", counted)
     assert list(DataLoader(range(3), batch_size=None, num_workers=3, collate_fn=look_up)) == [[0]] * 3
     assert len(list(tmp_path.iterdir())) == 1
 

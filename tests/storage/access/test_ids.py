@@ -11,7 +11,7 @@ import pytest
 from featpack.pipeline import Config, run
 from featpack.pipeline.cli import run_command
 from featpack.storage import DuplicateIdError, Output, RowStore, ShardError
-from featpack.storage.access import id_table, ids
+from featpack.storage.access import id_build
 from featpack.storage.access.index_plan import plan_index
 from featpack.storage.base.consecutive import ConsecutiveIds
 from featpack.storage.tools.verify import verify
@@ -37,13 +37,13 @@ def found(store, values, **options):
 @pytest.fixture
 def indexed(monkeypatch):
     """The rows of each hash table that is written."""
-    written, write = [], ids.write_id_table
+    written, write = [], id_build.write_id_table
 
-    def counted(path, batches, rows, *arguments):
-        written.append(rows)
-        write(path, batches, rows, *arguments)
+    def counted(path, spills, layout):
+        written.append(layout.rows)
+        write(path, spills, layout)
 
-    monkeypatch.setattr(ids, "write_id_table", counted)
+    monkeypatch.setattr(id_build, "write_id_table", counted)
     return written
 
 
@@ -163,14 +163,6 @@ def test_an_index_built_as_one_file_is_used_and_verified(tmp_path, indexed):
     path.write_bytes(path.read_bytes().replace(np.int64([1007, 1]).tobytes(), np.int64([1007, 2]).tobytes()))
     (fault,) = verify(Output(tmp_path / "out"))
     assert str(path) in fault
-
-
-def test_a_table_too_large_for_memory_has_the_same_bytes(tmp_path, monkeypatch):
-    store = append(tmp_path, [str(number % 90) for number in range(100)], num_shards=3)
-    store.build_index(tmp_path / "in-memory")
-    monkeypatch.setattr(id_table, "_MAX_SLOTS_IN_MEMORY_BYTES", 0)
-    store.build_index(tmp_path / "mapped")
-    assert (tmp_path / "mapped").read_bytes() == (tmp_path / "in-memory").read_bytes()
 
 
 def test_a_cold_lookup_reads_only_its_slots(tmp_path):
