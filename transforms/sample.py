@@ -11,7 +11,7 @@ from ..quantization.errors import FeatpackError
 from ..quantization.statistics.table import Statistics
 from ..storage.job.folder import Fitted
 from ..storage.job.plan import Plan, SampledPiece
-from ..storage.job.sample_fit import read_sample_fit, sample_fit_name
+from ..storage.job.sample_fit import read_sample_fit
 from ..storage.sources import Batch
 from ..storage.table.packing import RowParser, TableCollector, batch_rows, fit_table
 from . import progress
@@ -109,7 +109,7 @@ def _fit(plan: Plan, index: int, parts: LazyParts) -> None:
         statistics = Statistics(dict(parts))
         fit = fit_table(plan.tables[index].spec, statistics)
         fitted = Fitted(fit=folder.write_fit(index, fit), sampled_rows=statistics.rows)
-        folder.claim(sample_fit_name(folder, index), fitted)
+        folder.claim(folder.sample_fitted(index), fitted)
     except (FeatpackError, OSError) as error:
         if is_transient(error):
             raise

@@ -15,7 +15,7 @@ from ..quantization.errors import BadValueError, FeatpackError
 from ..quantization.statistics.table import Statistics
 from ..storage.base.batches import bad_value_message
 from ..storage.job.commit import check_bad_share, no_rows
-from ..storage.job.entry import first_reject
+from ..storage.job.entry import first_reject_message
 from ..storage.job.folder import Fitted, JobFile
 from ..storage.job.plan import Plan
 from ..storage.job.sample_fit import read_sample_fit, shortfall
@@ -78,8 +78,7 @@ def _scan_and_pack(plan: Plan, unit: int, sampled: Fitted) -> tuple[UnitCounts, 
     except UnseenValueError as error:
         unseen = str(error)
     else:
-        first = first_reject(plan.folder.path(receipt.rejects)) if receipt.rejects else None
-        example = f"{first['place']}, column {first['column']!r}: {first['reason']}" if first else ""
+        example = first_reject_message(plan.folder.path(receipt.rejects)) if receipt.rejects else ""
         return UnitCounts(unit, receipt.read, receipt.rejected, example, receipt.empty_rows), statistics
     counted, statistics = _scan(plan, unit)
     return counted._replace(unseen=unseen), statistics

@@ -3,25 +3,25 @@
 Dataflow limits an element of a side input to 80 MB, and the local runner keeps several copies of each in memory.
 """
 
-import io
+import secrets
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from itertools import chain
+from typing import cast
 
 import apache_beam as beam
 import numpy as np
 
-from ..quantization.base.serialization import read_plain, write_plain
+from ..quantization.statistics.classes import ClassCollector, ClassSums
 from ..quantization.statistics.summary import Summary
-from ..storage.filesystems import files
-from ..storage.job.folder import JobFile, JobFolder
+from ..storage.job.folder import JobFile, JobFolder, read_plain_file, write_plain_file
 from .steps import PlanFile
 
 MAX_INLINE_BYTES = 2**24
 # More files than this are merged into one, so that the work is spread over the workers that combine them.
 _MAX_FILES = 16
 _BYTES_PER_LIST_ITEM = 8
-_READ_BYTES = 2**23
 
 
 @dataclass
@@ -36,9 +36,9 @@ class Spilled:
         """Write the summary to a file if it is large."""
         if _size(summary) <= MAX_INLINE_BYTES:
             return cls((), summary)
-        path = folder.path(folder.name(JobFile.PASS_1_SUMMARIES, table=0))
-        with files.filesystem(path).create(path) as file:
-            write_plain(file, summary.to_plain())
+        # A job may write thousands of these, so an attempt's 32 bits alone could repeat.
+        path = folder.path(folder.name(JobFile.SPILL, token=secrets.token_hex(3)))
+        write_plain_file(path, summary.to_plain())
         return cls((path,))
 
     def load(self) -> Summary:
@@ -46,6 +46,12 @@ class Spilled:
         stored = map(_read, self.paths)
         parts = chain(stored, [] if self.inline is None else [self.inline])
         merged = next(parts)
+        if isinstance(merged, ClassSums) and self.paths:  # A collector needs no third copy for the result.
+            collector = ClassCollector(merged.sums.shape[1])
+            collector.add_sums(merged)
+            del merged
+            deque(map(collector.add_sums, cast(Iterator[ClassSums], parts)), maxlen=0)
+            return collector.result()
         for part in parts:
             merged = merged.merge(part)
             del part  # Before the next one is read.
@@ -57,8 +63,7 @@ Part = tuple[tuple[int, str], Spilled]
 
 
 def _read(path: str) -> Summary:
-    with files.filesystem(path).open(path) as file:
-        return Summary.load(read_plain(io.BufferedReader(file, _READ_BYTES)))
+    return Summary.load(read_plain_file(path))
 
 
 def _size(value: object) -> int:
@@ -67,6 +72,8 @@ def _size(value: object) -> int:
         return value.nbytes
     if isinstance(value, str):
         return len(value) + _BYTES_PER_LIST_ITEM
+    if isinstance(value, list) and len(value) > 2**16:  # Labels, too many to visit each.
+        return 2**8 * _size(value[:: 2**8])
     if isinstance(value, Mapping):
         return _size(list(value.values()))
     if is_dataclass(value):

@@ -11,7 +11,6 @@ import apache_beam as beam
 import pyarrow as pa
 import xxhash
 
-from ..quantization.base.serialization import from_bytes
 from ..quantization.errors import BadValueError
 from ..quantization.quality.damage import Damage
 from ..quantization.scheme import scheme_names
@@ -68,8 +67,8 @@ def pack_unit(
     With `gather`, they also hold all that pass 1 gathers. For `sample`, see `UnitReader`.
     """
     folder = plan.folder
-    if (receipt := _finished(plan, unit, fit)) and (summaries := folder.read(receipt.summaries)):
-        statistics = Statistics.from_plain(from_bytes(summaries))
+    if (receipt := _finished(plan, unit, fit)) and files.filesystem(plan.output).stat(folder.path(receipt.summaries)):
+        statistics = folder.read_statistics(receipt.summaries)
         if "rows" in statistics.parts or not gather:
             count("units_resumed", 1)
             progress.report(plan.job, 1 if sample else 2, plan.units[unit].weight)

@@ -1,5 +1,6 @@
 """Feature means per label class. They are statistics for the user: a codec that used them would leak the label."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from ..kernels.memory import row_major
 from .summary import Summary
 
 MAX_CELLS = 2**24
-_MAX_ADDED_ROWS = 2**30  # A collector counts missing values in 32 bits.
+_CHUNK_VALUES = 2**20
 
 Label = int | str | bool
 
@@ -44,11 +45,6 @@ class ClassSums(Summary):
     def __post_init__(self) -> None:
         self.counts = np.broadcast_to(self.counts, self.sums.shape)
 
-    @classmethod
-    def refused(cls, width: int, refusal: str) -> "ClassSums":
-        """No sums, and the reason."""
-        return cls([], np.zeros(0, np.int64), np.zeros((0, width)), np.zeros((0, width), np.uint8), refusal)
-
     @property
     def _stored_counts(self) -> np.ndarray:
         return self.counts if self.counts.strides[1] else self.counts[:, :1]
@@ -65,108 +61,116 @@ class ClassSums(Summary):
         return np.divide(self.sums, self.counts, out=np.full(self.sums.shape, np.nan), where=self.counts > 0)
 
     def merge(self, other: "ClassSums", max_cells: int | None = None) -> "ClassSums":
-        """The sums of both sets of rows. Beyond `max_cells` classes times features, none, with the reason."""
-        width, parts = self.sums.shape[1], (self, other)
-        if refusal := max(self.refusal, other.refusal):
-            return ClassSums.refused(width, refusal)
-        labels, slots = _union(self.labels, other.labels)
-        if refusal := _too_many(len(labels), width, max_cells):
-            return ClassSums.refused(width, refusal)
-        rows, sums = np.zeros(len(labels), np.int64), np.zeros((len(labels), width))
-        for part, places in zip(parts, slots, strict=True):
-            rows[places] += part.rows
-        counts = np.zeros((len(labels), max(part._stored_counts.shape[1] for part in parts)), _count_type(rows))
-        step = 2**20 // max(width, 1)  # Indexing makes a copy.
-        for part, places in zip(parts, slots, strict=True):
-            for chunk in (slice(start, start + step) for start in range(0, len(places), step)):
-                sums[places[chunk]] += part.sums[chunk]
-                counts[places[chunk]] += part._stored_counts[chunk].astype(counts.dtype)
-        return ClassSums(labels, rows, sums, counts)
-
-
-def _union(first: list[Label], second: list[Label]) -> tuple[list[Label], list[np.ndarray]]:
-    """The labels of two sorted lists, sorted and distinct, and where each list's labels are among them."""
-    joined = np.array(first + second, object)
-    order = np.argsort(joined, kind="stable")
-    joined = joined[order]
-    is_new = np.ones(len(joined), bool)
-    is_new[1:] = joined[1:] != joined[:-1]
-    slots = np.empty(len(joined), np.int64)
-    slots[order] = np.cumsum(is_new) - 1
-    return joined[is_new].tolist(), np.split(slots, [len(first)])
-
-
-def _class_limit(width: int, max_cells: int | None) -> int:
-    return (max_cells or MAX_CELLS) // max(width, 1)
-
-
-def _too_many(classes: int, width: int, max_cells: int | None) -> str:
-    limit = _class_limit(width, max_cells)
-    return f"it has too many classes (over {limit:,}, the limit for {width:,} features)" if classes > limit else ""
-
-
-def _count_type(rows: np.ndarray) -> np.dtype:
-    largest = rows.max(initial=0)
-    return np.min_scalar_type(largest) if largest < 2**32 else np.dtype(np.int64)
+        """The sums of both sets of rows. See `ClassCollector` for `max_cells`."""
+        collector = ClassCollector(self.sums.shape[1], max_cells)
+        for part in (self, other):
+            collector.add_sums(part)
+        return collector.result()
 
 
 class ClassCollector:
-    """Accumulates `ClassSums`. Beyond `max_cells` classes times features, it drops them and records why."""
+    """Accumulates `ClassSums`. Beyond `max_cells` classes times features, it drops them and records why.
+
+    At that limit the sums take 128 MB, so nothing here copies them whole or keeps more objects than it must.
+    """
 
     def __init__(self, width: int, max_cells: int | None = None) -> None:
-        self._width, self._max_cells = width, max_cells
-        self._earlier: ClassSums | None = None
-        self._clear()
+        self._width, self._limit = width, (max_cells or MAX_CELLS) // max(width, 1)
+        self._clear("")
 
-    def _clear(self) -> None:
-        self._slots: dict[Label, int] = {}
-        self._rows = np.zeros(0, np.int64)
-        self._sums = np.zeros((0, self._width))
-        self._missing = np.zeros((0, self._width), np.int32)
-        self._added = 0
+    def _clear(self, refusal: str) -> None:
+        self._refusal, self._added, self._is_shared = refusal, 0, False
+        self._labels, self._slots = np.zeros(0, np.int64), np.zeros(0, np.int64)  # Sorted, each with its row below.
+        self._rows, self._sums = np.zeros(0, np.int64), np.zeros((0, self._width))
+        # By feature, since pages that are never written take no memory.
+        self._missing = np.zeros((self._width, 0), np.int32)
 
-    def _grow(self) -> None:
-        """Pages that are never written take no memory, so room is cheap, and `_missing` is free while it is zero."""
-        size = min(8 * len(self._slots), _class_limit(self._width, self._max_cells))
-        rows, sums, missing = self._rows, self._sums, self._missing
+    def _assign_slots(self, labels: list[Label], rows: int, refusal: str) -> np.ndarray | None:
+        """Each label's row in the accumulators, which grow as needed. None once the sums have been dropped."""
+        if refusal or self._refusal:
+            self._clear(max(refusal, self._refusal))
+            return None
+        keys = _label_array(labels)
+        order = np.argsort(keys, kind="stable")
+        keys, known = keys[order], len(self._labels)
+        if keys.dtype == object and self._labels.dtype != object:
+            self._labels = self._labels.astype(object)
+        places = np.searchsorted(self._labels, keys)
+        is_new = self._labels[places.clip(max=known - 1)] != keys if known else np.ones(len(keys), bool)
+        classes = known + int(is_new.sum())
+        if classes > self._limit:
+            self._clear(f"it has too many classes (over {self._limit:,}, the limit for {self._width:,} features)")
+            return None
+        slots = np.empty(len(keys), np.int64)
+        slots[order[~is_new]], slots[order[is_new]] = self._slots[places[~is_new]], np.arange(known, classes)
+        if classes > known:
+            self._labels = np.insert(self._labels, places[is_new], keys[is_new])
+            self._slots = np.insert(self._slots, places[is_new], np.arange(known, classes))
+        self._added += rows
+        if self._added >= 2**31:
+            self._missing = self._missing.astype(np.int64, copy=False)
+        if classes > len(self._rows) or self._is_shared:
+            self._reallocate(known, min(8 * classes, self._limit))
+        return slots
+
+    def _reallocate(self, used: int, size: int) -> None:
+        rows, sums, missing = self._rows[:used], self._sums[:used], self._missing[:, :used]
         self._rows, self._sums = np.zeros(size, np.int64), np.zeros((size, self._width))
-        self._missing = np.zeros((size, self._width), np.int32)
-        self._rows[: len(rows)], self._sums[: len(rows)] = rows, sums
-        if missing.any():
-            self._missing[: len(rows)] = missing
+        self._missing, self._is_shared = np.zeros((self._width, size), missing.dtype), False
+        self._rows[:used], self._sums[:used] = rows, sums
+        for feature in np.flatnonzero(missing.any(axis=1)):
+            self._missing[feature, :used] = missing[feature]
 
     def add(self, x: np.ndarray, labels: Labels) -> None:
         """Add float32 `[rows, width]` and its labels."""
-        refusal = max(labels.refusal, self._earlier.refusal if self._earlier else "")
-        slots = [] if refusal else [self._slots.setdefault(label, len(self._slots)) for label in labels.classes]
-        if refusal := refusal or _too_many(len(self._slots), self._width, self._max_cells):
-            self._earlier = ClassSums.refused(self._width, refusal)
-            self._clear()
+        slots = self._assign_slots(labels.classes, len(x), labels.refusal)
+        if slots is None:
             return
         if x.shape != (len(labels.members), self._width):
             raise ValueError(f"{len(labels.members)} labels for a matrix of shape {x.shape}")
-        if len(self._slots) > len(self._rows):
-            self._grow()
-        _add_rows(row_major(x), np.array([*slots, -1], np.int64)[labels.members], self._rows, self._sums, self._missing)
-        self._added += len(x)
-        if self._added > _MAX_ADDED_ROWS:
-            self.result()
+        _add_rows(row_major(x), np.append(slots, -1)[labels.members], self._rows, self._sums, self._missing)
+
+    def add_sums(self, part: ClassSums) -> None:
+        """Add the sums of other rows."""
+        slots = self._assign_slots(part.labels, int(part.rows.sum()), part.refusal)
+        if slots is None:
+            return
+        self._rows[slots] += part.rows
+        for columns in _column_chunks(len(slots), self._width):
+            self._sums[slots, columns] += part.sums[:, columns]
+            if (missing := part.rows - part.counts[:, columns].T).any():
+                self._missing[columns, slots] += missing
 
     def result(self) -> ClassSums:
         """The sums so far, sorted by label."""
-        labels = sorted(self._slots)
-        order = np.fromiter(map(self._slots.get, labels), np.int64, len(labels))
-        rows, sums, missing = self._rows[order], self._sums[: len(labels)], self._missing[: len(labels)]
-        self._clear()
-        counts = rows.astype(_count_type(rows))[:, None]
-        if missing.any():
-            counts = counts - missing.astype(counts.dtype)[order]
-        step = max(2**20 // max(len(labels), 1), 1)
-        for start in range(0, self._width, step):  # In place, since a copy of all the sums may be large.
-            sums[:, start : start + step] = sums[order, start : start + step]
-        latest = ClassSums(labels, rows, sums, counts)
-        self._earlier = self._earlier.merge(latest, self._max_cells) if self._earlier else latest
-        return self._earlier
+        classes, order, has_missing = len(self._labels), self._slots, self._missing.any(axis=1)
+        if not self._is_shared:  # The accumulators are sorted in place, and copied only if more rows come.
+            self._rows[:classes] = self._rows[order]
+            for columns in _column_chunks(classes, self._width):
+                self._sums[:classes, columns] = self._sums[order, columns]
+            for feature in np.flatnonzero(has_missing):
+                self._missing[feature, :classes] = self._missing[feature, order]
+            self._slots, self._is_shared = np.arange(classes), True
+        rows = self._rows[:classes]
+        largest = rows.max(initial=0)
+        counts = rows.astype(np.min_scalar_type(largest) if largest < 2**32 else np.int64)[:, None]
+        if has_missing.any():
+            counts = np.repeat(counts, self._width, axis=1)
+            for feature in np.flatnonzero(has_missing):
+                counts[:, feature] = rows - self._missing[feature, :classes]
+        return ClassSums(self._labels.tolist(), rows, self._sums[:classes], counts, self._refusal)
+
+
+def _label_array(labels: list[Label]) -> np.ndarray:
+    """int64 where that holds the labels, and otherwise the objects themselves."""
+    is_int64 = not labels or (type(labels[0]) is int and max(labels) < 2**63)  # type: ignore[operator]
+    return np.array(labels, np.int64 if is_int64 else object)
+
+
+def _column_chunks(rows: int, width: int) -> Iterator[slice]:
+    """Ranges of columns that are small enough to copy."""
+    step = max(_CHUNK_VALUES // max(rows, 1), 1)
+    return (slice(start, start + step) for start in range(0, width, step))
 
 
 @kernel
@@ -182,4 +186,5 @@ def _add_rows(x: np.ndarray, slots: np.ndarray, rows: np.ndarray, sums: np.ndarr
                 finite_values += finite
             if finite_values < x.shape[1]:
                 for j in range(x.shape[1]):
-                    missing[slot, j] += not abs(x[i, j]) < np.float32(np.inf)
+                    if not abs(x[i, j]) < np.float32(np.inf):
+                        missing[j, slot] += 1

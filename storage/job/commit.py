@@ -12,7 +12,7 @@ from ..filesystems import files
 from ..output.folder import Output
 from ..output.manifest import MANIFEST, Manifest
 from ..sources import Source
-from .entry import EntryWriter, first_reject
+from .entry import EntryWriter, first_reject_message
 from .folder import Fitted, JobFile, JobFolder, Receipt, job_of, new_attempt, removed
 from .plan import Plan, TablePlan
 from .publish import publish, withdrawn
@@ -141,6 +141,5 @@ def _check_row_counts(
         raise no_rows(table.source)
     if rejects:
         path = plan.folder.path(rejects)
-        first = first_reject(path)
-        example = f"{first['place']}, column {first['column']!r}: {first['reason']} All are in {path}."
+        example = f"{first_reject_message(path)} All are in {path}."
         check_bad_share(table, sum(receipt.rejected for receipt in receipts), read, example)

@@ -34,6 +34,12 @@ def first_reject(path: str) -> dict[str, Any]:
         return dict(json.JSONDecoder().raw_decode(file.read(_LONGEST_REJECT).decode(errors="replace"))[0])
 
 
+def first_reject_message(path: str) -> str:
+    """Where the first rejected row in that file is, and what is wrong with it."""
+    first = first_reject(path)
+    return f"{first['place']}, column {first['column']!r}: {first['reason']}"
+
+
 class EntryWriter:
     """One attempt at the entry of the plan's table `index`. `checksums` has those of the small files it wrote."""
 
@@ -119,7 +125,7 @@ class EntryWriter:
 
     def _notes(self, rejects: str | None) -> list[tuple[str, str]]:
         table, receipts = self._table, self._receipts
-        notes = [("input", note) for note in table.notes]
+        notes = [("input", note) for note in table.notes] + [("fit_rows", note) for note in self._fitted.notes]
         if rejects:
             rejected = sum(receipt.rejected for receipt in receipts)
             where = f"They are in {self._folder.path(rejects)}."

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cache, lru_cache
 from pathlib import PurePosixPath
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -47,6 +47,7 @@ class JobFile(Enum):
     RESULT = "result.json"
     SUBMISSION = "dataflow.json"
     STOP_MARKER = "cancelled-{token}"
+    SPILL = "spill/{attempt}{token}.npz"
     FITTED = "{table}/fitted.json"
     SAMPLE_FITTED = "{table}/sample-fitted.json"
     FIT = "{table}/fit-{attempt}/fit.json"
@@ -107,6 +108,8 @@ class Fitted(Record):
     """Empty CSV rows skipped, by file."""
     sampled_rows: int | None = None
     """With --fit-rows: the rows that the fit was made from."""
+    notes: list[str] = Field(default_factory=list)
+    """Warnings for the user about how the fit was made."""
 
 
 class Receipt(Record):
@@ -168,6 +171,10 @@ class JobFolder:
         """The name of a table's `Fitted`."""
         return self.name(JobFile.FITTED, table=table)
 
+    def sample_fitted(self, table: int) -> str:
+        """The name of the `Fitted` of a table's sample."""
+        return self.name(JobFile.SAMPLE_FITTED, table=table)
+
     def receipts(self, table: int) -> str:
         """The name of the folder of a table's receipts."""
         return str(PurePosixPath(self.name(JobFile.RECEIPT, table=table, unit=0, fit_id="")).parent)
@@ -198,13 +205,11 @@ class JobFolder:
 
     def write_statistics(self, relative: str, statistics: Statistics) -> None:
         """Write statistics for a later step of the job, as an uncompressed `.npz` file."""
-        with files.filesystem(self.output).create(self.path(relative)) as file:
-            write_plain(file, statistics.to_plain())
+        write_plain_file(self.path(relative), statistics.to_plain())
 
     def read_statistics(self, relative: str) -> Statistics:
-        """The inverse of `write_statistics`. It holds no copy of the file beside the arrays."""
-        with files.filesystem(self.output).open(self.path(relative)) as file:
-            return Statistics.from_plain(read_plain(io.BufferedReader(file, _READ_BYTES)))
+        """The inverse of `write_statistics`."""
+        return Statistics.from_plain(read_plain_file(self.path(relative)))
 
     def delete(self, relative: str) -> None:
         """Delete a file if it exists."""
@@ -261,6 +266,18 @@ class JobFolder:
     def read_fit(self, relative: str) -> Fit:
         """A saved fit, read once for each process."""
         return _read_fit(self.path(relative))
+
+
+def write_plain_file(path: str, plain: Any) -> None:
+    """Write plain data as an uncompressed `.npz` file."""
+    with files.filesystem(path).create(path) as file:
+        write_plain(file, plain)
+
+
+def read_plain_file(path: str) -> Any:
+    """The inverse of `write_plain_file`. It holds no copy of the file beside the arrays."""
+    with files.filesystem(path).open(path) as file:
+        return read_plain(io.BufferedReader(file, _READ_BYTES))
 
 
 def removed(what: object) -> FeatpackError:

@@ -11,7 +11,7 @@ from ..output.gates import failed_gates
 from ..table.fit import Fit
 from ..table.packing import without_damage
 from ..table.sparse import sparse_stats
-from .folder import Fitted, JobFolder
+from .folder import Fitted
 from .plan import Plan, TablePlan
 
 # The promise is 5%. The rest allows for the error of the full fit being a prediction.
@@ -22,14 +22,9 @@ _RUINED = 0.5
 _NEGLIGIBLE = 1e-12
 
 
-def sample_fit_name(folder: JobFolder, table: int) -> str:
-    """The name of the `Fitted` of a table's sample."""
-    return f"{folder.root}/{table}/sample-fitted.json"
-
-
 def read_sample_fit(plan: Plan, table: int) -> Fitted | None:
     """The fit of a table's sample, if there is one."""
-    content = plan.folder.read(sample_fit_name(plan.folder, table))
+    content = plan.folder.read(plan.folder.sample_fitted(table))
     return None if content is None else Fitted.model_validate_json(content)
 
 
