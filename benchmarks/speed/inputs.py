@@ -59,6 +59,7 @@ _WRITERS: dict[str, Callable[[Path, np.ndarray, np.ndarray], None]] = {
     "vector": _write_vector,
     "vector-zstd": partial(_write_vector, compression="zstd"),
     "vector-plain": partial(_write_vector, compression="none", use_dictionary=False),
+    "vector-groups": partial(_write_vector, use_dictionary=False, row_group_size=50_000),
     "scalars": _write_scalars,
     "scalars-zstd": partial(_write_scalars, compression="zstd"),
     "scalars-plain": partial(_write_scalars, compression="none", use_dictionary=False),

@@ -12,12 +12,15 @@ TFT_PYTHON = ".venv-tft/bin/python"
 
 def floor(rows: int, repeats: int) -> Iterator[Figure]:
     vector, scalars = dataset("vector", rows), dataset("scalars", rows)
+    groups = dataset("vector-groups", rows)
     cost = run_all(
         {
             "vector": featpack(vector, "--id", "id"),
             "vector floor": peer("floor", vector),
             "scalars": featpack(scalars, "--id", "id"),
             "scalars floor": peer("floor", scalars),
+            "groups": featpack(groups, "--id", "id"),
+            "groups floor": peer("floor", groups),
             "faiss": peer("faiss_script", vector),
             "npy": featpack(dataset("npy", rows)),
             "tfrecord": featpack(dataset("tfrecord", rows), "--id", "id"),
@@ -33,6 +36,8 @@ def floor(rows: int, repeats: int) -> Iterator[Figure]:
 
     yield against("Job time over the read floor's, one vector column", "vector", "vector floor", "<= 2")
     yield against("Job time over the read floor's, 128 scalar columns", "scalars", "scalars floor", "<= 2")
+    what = "Job time over the read floor's, one vector column with no dictionaries in 50,000-row groups"
+    yield against(what, "groups", "groups floor", "<= 2")
     yield Figure("Peak GB of those jobs", max(cost["vector"].gigabytes, cost["scalars"].gigabytes), "<= 1", "")
     yield against("Job time over an in-memory faiss script's", "vector", "faiss", "<= 1")
     yield against("Job time from .npy over that from Parquet", "npy", "vector", "<= 1")

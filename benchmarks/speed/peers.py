@@ -11,8 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 
-def floor(files: list[Path], _: Path) -> None:
+def floor(files: list[Path], output: Path) -> None:
     """pyarrow reads the input twice on two threads, and does nothing else."""
+    one_read(files, output)
+    one_read(files, output)
+
+
+def one_read(files: list[Path], _: Path) -> None:
+    """pyarrow reads the input on two threads."""
 
     def read(part: tuple[Path, int]) -> None:
         reader = pq.ParquetFile(part[0], buffer_size=2**16, pre_buffer=False)
@@ -21,8 +27,7 @@ def floor(files: list[Path], _: Path) -> None:
 
     groups = [(path, group) for path in files for group in range(pq.read_metadata(path).num_row_groups)]
     with ThreadPoolExecutor(2) as pool:
-        for _pass in range(2):
-            list(pool.map(read, groups))
+        list(pool.map(read, groups))
 
 
 def _matrix(column: Any) -> np.ndarray:
