@@ -1,10 +1,10 @@
 """A packed table as batches, for a DataLoader and for DDP."""
 
-import contextlib
 import os
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 from ..quantization.errors import ConfigError, did_you_mean, listing
 from ..storage import Output, RowStore
-from ..storage.access.mapping import MAX_MAPPED, copies_that_fit, is_mapped_in_place, mapped_bytes
+from ..storage.access.mapping import is_mapped_in_place, mapped_bytes
 from ..storage.access.rowstore import shards_digest
 from ..storage.access.shapes import passed_through, table_shapes
-from ..storage.access.streaming import RowStream
+from ..storage.access.streamed_store import StreamedStore, remove_idle_copies
 from ..storage.filesystems import files
 from .batches import SparseFeature
 from .dequantizer import Dequantizer, fit_dequantizer
@@ -55,10 +55,10 @@ class PackedDataset(torch.utils.data.IterableDataset):
             a few, so that all ranks take the same number of steps. "exact" yields each row once, for evaluation.
         rank: This process's rank. By default that of `torch.distributed`, or 0.
         world_size: The number of ranks. Pass it together with `rank`.
-        stream: True reads shards sequentially through a shuffle buffer. False memory-maps them, through cached local
-            copies if necessary. By default, local Arrow shards are mapped and others are streamed.
-            "shards" maps a buffer's worth of whole shards at a time, so that a machine fetches each about once.
-        buffer_bytes: The size of each rank's shuffle buffer.
+        stream: True reads a group of shards at a time through a shuffle buffer, so that a machine fetches each shard
+            about once an epoch. False shuffles all rows, and keeps local copies of all shards if it needs copies. By
+            default, only local Arrow shards are not streamed.
+        buffer_bytes: The size of each rank's shuffle buffer. A group of shards is about 8 times that at most.
 
     Attributes:
         feature_names: The names of the columns of `x`.
@@ -88,13 +88,13 @@ class PackedDataset(torch.utils.data.IterableDataset):
         remainder: Remainder = "pad",
         rank: int | None = None,
         world_size: int | None = None,
-        stream: bool | Literal["shards"] | None = None,
+        stream: bool | None = None,
         buffer_bytes: int = 2**28,
     ) -> None:
         if remainder not in get_args(Remainder):
             raise ConfigError(f"remainder must be 'pad', 'drop' or 'exact', not {remainder!r}")
-        if isinstance(stream, str) and stream != "shards":
-            raise ConfigError(f"stream must be True, False, 'shards' or None, not {stream!r}")
+        if isinstance(stream, str):
+            raise ConfigError(f"stream must be True, False or None, not {stream!r}")
         if drop_last and remainder == "exact":
             raise ConfigError("remainder='exact' yields every row, so it cannot go with drop_last")
         self.batch_size, self.seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed, 0)
@@ -110,14 +110,11 @@ class PackedDataset(torch.utils.data.IterableDataset):
         self.num_rows = self._table.entry.rows
         self._decoder = self.dequantizer()
         self._select_columns(columns)
-        if stream is None:
-            stream = not is_mapped_in_place(self._table)
-        self._whole_shards = stream == "shards"
-        if self._whole_shards:
-            self._store: RowStore | None = RowStore(output, table, max_mapped=self._shards_in_buffer())
-            self._check_cache_size()
-        else:
-            self._store = None if stream else RowStore(output, table)
+        is_copied = not is_mapped_in_place(self._table)
+        self._streams = is_copied if stream is None else bool(stream)
+        self._store = StreamedStore(output, table) if self._streams else RowStore(output, table)
+        if isinstance(self._store, StreamedStore) and is_copied:
+            weakref.finalize(self, _remove_copies, self._store, os.getpid())
         self._resume = ResumeState()
 
     def _select_columns(self, columns: Sequence[str] | None) -> None:
@@ -169,44 +166,23 @@ class PackedDataset(torch.utils.data.IterableDataset):
         steps, leftover = divmod(self._share().rows, self.batch_size)
         return steps + (leftover > 0 and not self.drop_last)
 
-    def _steps_in(self, budget: int) -> int:
-        """How many batches one fetch of `budget` bytes holds. Columns count twice, since reordering copies them."""
+    def _fetch_steps(self) -> int:
+        """How many batches' columns to fetch at once. They count twice, since reordering copies them."""
         entry = self._table.entry
-        stored = sum(shard.bytes for shard in entry.shards) // max(self.num_rows, 1) - entry.bytes_per_row
-        packed = entry.bytes_per_row if self._store is None else 0
-        row_bytes = packed + 2 * max(stored, 8 * len(self._stored)) + _INDEX_BYTES
-        return max(budget // (row_bytes * self.batch_size), 1)
+        stored = self._row_bytes() - entry.bytes_per_row
+        row_bytes = 2 * max(stored, 8 * len(self._stored)) + _INDEX_BYTES
+        return max(min(_FETCH_BYTES, self._buffer_bytes) // (row_bytes * self.batch_size), 1)
 
-    def _mapped_steps(self) -> int:
-        """How many batches a buffer of whole shards holds."""
-        total = sum(mapped_bytes(self._table, shard) for shard in self._table.entry.shards)
-        row_bytes = max(total // max(self.num_rows, 1), 1)
-        return max(self._buffer_bytes // (row_bytes * self.batch_size), 1)
-
-    def _shards_in_buffer(self) -> int:
-        """The most shards that such a buffer overlaps."""
-        totals = np.cumsum(sorted(shard.rows for shard in self._table.entry.shards if shard.rows))
-        buffered_rows = min(self._mapped_steps() * self.batch_size, self.num_rows)
-        return min(int(np.searchsorted(totals, buffered_rows)) + 2, MAX_MAPPED)
-
-    def _check_cache_size(self) -> None:
-        shards = [shard for shard in self._table.entry.shards if shard.rows]
-        needed = min(self._shards_in_buffer(), len(shards))
-        if self.shuffle and copies_that_fit(self._table, shards) < needed:
-            size = sum(sorted(mapped_bytes(self._table, shard) for shard in shards)[-needed:])
-            warnings.warn(
-                f"FEATPACK_CACHE_SIZE is below the {size:,} bytes of shards that a shuffle buffer needs, so they will "
-                "be fetched again for every batch. Raise it, or lower buffer_bytes.",
-                stacklevel=3,
-            )
+    def _row_bytes(self) -> int:
+        total = sum(mapped_bytes(self._table, shard) for shard in self._store.shards)
+        return max(total // max(self.num_rows, 1), 1)
 
     def _window(self) -> int | None:
-        """The shuffle buffer's size in steps, or None if the whole table is mapped or it is not shuffled."""
-        if (self._store is not None and not self._whole_shards) or not self.shuffle:
+        """A stream's buffer size in steps."""
+        if not self._streams:
             return None
         epoch_steps = -(-self.num_rows // (self._rank()[1] * self.batch_size))
-        steps = self._mapped_steps() if self._whole_shards else self._steps_in(self._buffer_bytes)
-        return min(steps, max(epoch_steps, 1))
+        return max(min(self._buffer_bytes // (self._row_bytes() * self.batch_size), epoch_steps), 1)
 
     def __iter__(self) -> Iterator[Batch]:
         # Not a generator: a worker must read the epoch as it starts, not when it is first asked for a batch.
@@ -214,29 +190,29 @@ class PackedDataset(torch.utils.data.IterableDataset):
         return self._batches(epoch, range(first, len(self), stride))
 
     def _batches(self, epoch: int, steps: range) -> Iterator[Batch]:
-        window, size = self._window(), self.batch_size
-        shard_rows = np.array([shard.rows for shard in self._table.entry.shards if shard.rows], np.int64)
-        order = EpochOrder(
-            shard_rows, self._share(), self.shuffle, self.seed, epoch, window and window * size, self._whole_shards
-        )
-        span = window if window and self._store is None else self._steps_in(min(_FETCH_BYTES, self._buffer_bytes))
-        if self._whole_shards:
-            span = min(span, self._mapped_steps())
-        with contextlib.closing(RowStream(self._table, self._stored)) as stream:
+        store, span, window, size = self._store, self._fetch_steps(), self._window(), self.batch_size
+        rank, ranks = self._rank()
+        shard_rows = np.array([shard.rows for shard in store.shards], np.int64)
+        shares = [Share.of(self.num_rows, other, ranks, self.remainder) for other in range(ranks)]
+        order = EpochOrder(shard_rows, shares, rank, self.shuffle, self.seed, epoch, window and window * size)
+        try:
             while steps:
                 stop = min(steps.start - steps.start % span + span, steps.stop)
                 if window:
                     stop = min(stop, steps.start - steps.start % window + window)
                 fetched = np.arange(steps.start, stop, steps.step)
                 positions = (fetched[:, None] * size + np.arange(min(size, order.share.rows))).reshape(-1)
-                yield from self._fetch(order.rows(positions[positions < order.share.rows]), stream)
+                rows = order.rows(positions[positions < order.share.rows])
+                if isinstance(store, StreamedStore):
+                    store.advance(rows, order.group(steps.start * size))
+                yield from self._fetch(rows)
                 steps = steps[len(fetched) :]
+        finally:
+            if isinstance(store, StreamedStore):
+                store.release()
 
-    def _fetch(self, rows: np.ndarray, stream: RowStream) -> Iterator[Batch]:
-        if self._store is None:
-            packed, others = stream.take(rows)
-        else:
-            others = self._store.take(self._stored, rows) if self._stored else pa.table({})
+    def _fetch(self, rows: np.ndarray) -> Iterator[Batch]:
+        others = self._store.take(self._stored, rows) if self._stored else pa.table({})
         arrays = {name: column_array(others[name], shape) for name, shape in self._shapes.items()}
         others = others.drop_columns(list(arrays))
         ahead = -(-_PREFETCH_ROWS // self.batch_size) * self.batch_size
@@ -244,26 +220,22 @@ class PackedDataset(torch.utils.data.IterableDataset):
             part = slice(start, start + self.batch_size)
             batch: Batch = {}
             if self._fit.codec.width:
-                batch["x"] = self._mapped_x(rows[part]) if self._store is not None else self._streamed_x(packed[part])
+                batch["x"] = self._x(rows[part])
             # A view would keep the whole fetch alive, and a worker would send all of it to the main process.
             batch |= {name: torch.from_numpy(array[part].copy()) for name, array in arrays.items()}
             if others.num_columns:
                 batch |= self._irregular_columns(others.slice(start, self.batch_size))
             # Unshuffled rows are a scan, which the kernel reads ahead by itself.
-            if self._store is not None and self.shuffle and start % ahead == 0:
+            if self.shuffle and start % ahead == 0:
                 first = start + (ahead if start else self.batch_size)
                 self._store.prefetch(rows[first : start + 2 * ahead])
             self._resume.taken += 1
             yield batch
 
-    def _mapped_x(self, rows: np.ndarray) -> torch.Tensor:
-        assert self._store is not None
+    def _x(self, rows: np.ndarray) -> torch.Tensor:
         if self.packed:
             return torch.from_numpy(self._store.packed(rows))
         return self._decoder.finish(torch.from_numpy(self._store.decode(rows)))
-
-    def _streamed_x(self, packed: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(packed.copy()) if self.packed else self._decoder(torch.from_numpy(packed))
 
     def _irregular_columns(self, rows: pa.Table) -> Batch:
         """The columns that are returned as Python lists, and the sparse features."""
@@ -275,6 +247,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
     def _settings(self) -> dict[str, Any]:
         """The settings that determine the order of rows."""
         shards = " ".join(str(shard.rows) for shard in self._table.entry.shards)
+        window = self._window() if self.shuffle else None
         return {
             "rows": self.num_rows,
             "fit_id": self.fit_id,
@@ -283,9 +256,9 @@ class PackedDataset(torch.utils.data.IterableDataset):
             "seed": self.seed,
             "remainder": self.remainder,
             "world_size": self._rank()[1],
-            "buffered_steps": self._window(),
-            "whole_shards": (self._whole_shards and self.shuffle) or None,  # Earlier releases saved no such key.
-            "shard_sizes": self._window() and files.checksum(shards.encode()),
+            "buffered_steps": window,
+            "shard_groups": window and True,  # The first release streamed in another order, and saved no such key.
+            "shard_sizes": window and files.checksum(shards.encode()),
         }
 
     def state_dict(self, taken: int | None = None) -> dict[str, Any]:
@@ -313,22 +286,40 @@ class PackedDataset(torch.utils.data.IterableDataset):
             state: The result of `state_dict`.
 
         Raises:
-            ConfigError: The state was saved with another fit, number of rows, or setting that affects the order.
+            ConfigError: The state was saved with another fit, number of rows, or setting that affects the order, or
+                by the first release in the middle of a shuffled stream's epoch.
         """
-        for name, value in self._settings().items():
+        epoch, step = whole_number("epoch", state.get("epoch"), 0), whole_number("step", state.get("step"), 0)
+        settings = self._settings()
+        if settings["shard_groups"] and state.get("buffered_steps") and "shard_groups" not in state:
+            if 0 < step < len(self):
+                raise ConfigError(
+                    f"the state is from step {step} of a stream that an earlier featpack shuffled in another order, "
+                    f"so rows would be lost or repeated. Call set_epoch({epoch}) instead to start that epoch again, or "
+                    f"set_epoch({epoch + 1}) to go on to the next."
+                )
+            del settings["shard_groups"], settings["buffered_steps"]
+        for name, value in settings.items():
             if state.get(name) != value:
                 raise ConfigError(
                     f"the state was saved with {name}={state.get(name)!r}, but this data set has {value!r}, so rows "
                     "would be lost or repeated. Open it as before, or start a new epoch with set_epoch."
                 )
         # Not an error: a repaired output, or the same rows in another format, also has different shards.
-        if state.get("step") and state.get("shards") not in (None, shards_digest(self._table.entry.shards)):
+        if step and state.get("shards") not in (None, shards_digest(self._table.entry.shards)):
             warnings.warn(
                 f"the state was saved on other shards than those of {self._table.output.folder}. Unless they hold the "
                 "same rows in the same order, the rest of this epoch misses some rows and repeats others.",
                 stacklevel=2,
             )
-        self._resume.seek(whole_number("epoch", state.get("epoch"), 0), whole_number("step", state.get("step"), 0))
+        self._resume.seek(epoch, step)
+
+
+def _remove_copies(store: StreamedStore, owner_pid: int) -> None:
+    """A forked worker leaves the copies to the others."""
+    if os.getpid() == owner_pid:
+        store.release()
+        remove_idle_copies(store.table.output.folder)
 
 
 def _group_rank() -> tuple[int, int] | None:

@@ -1,6 +1,5 @@
 """Which rows a rank reads at each step of an epoch. The order is computed on demand, with no array of all rows."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -12,9 +11,10 @@ from ..quantization.kernels.jit import kernel
 
 Remainder = Literal["pad", "drop", "exact"]
 
-# A shuffle window should mix this many shards, as long as no shard is read more than `_MAX_ROUNDS` times an epoch.
-_SHARDS_IN_WINDOW = 32
-_MAX_ROUNDS = 8
+# A group has this many shards' rows, unless that is more than this many windows. Its copies are on disk together.
+_SHARDS_IN_GROUP, _MAX_WINDOWS_IN_GROUP = 32, 8
+# Enough to sample a group's shards evenly. Blocks of many pages let a window read no rows but its own.
+_BLOCKS_IN_WINDOW = 256
 
 
 @dataclass(frozen=True)
@@ -36,54 +36,95 @@ class Share:
 
 @dataclass
 class EpochOrder:
-    """Maps positions within a share to row numbers.
+    """Maps positions within a rank's share to row numbers.
 
-    With no `window`, a shuffle is one permutation of all rows. With one, each `window` consecutive positions stay
-    within a few shards: the epoch is a few rounds, and each round visits every shard in turn for a random chunk of its
-    rows. The window must be the same on every rank. With `whole_shards` there is one round.
+    With no `window`, a shuffle is one permutation of all rows. With one, each shard is needed for only one stretch of
+    the epoch. The shards are shuffled and cut into groups, then each group's blocks of rows are shuffled, and then the
+    rows of each `window` consecutive positions. The window must be the same on every rank.
+
+    Attributes:
+        shard_rows: The rows of each shard, which may be 0.
+        shares: Every rank's share.
     """
 
     shard_rows: np.ndarray
-    share: Share
+    shares: list[Share]
+    rank: int
     shuffle: bool
     seed: int
     epoch: int
     window: int | None = None
-    whole_shards: bool = False
+
+    @property
+    def share(self) -> Share:
+        """This rank's share."""
+        return self.shares[self.rank]
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
         """The row number at each of the int64 `positions`."""
-        total = int(self.shard_rows.sum())
         if not self.shuffle:
-            return (self.share.start + positions) % total
+            return (self.share.start + positions) % self._total
         if self.window is None:
-            return permute((self.share.start + positions) % total, total, self._key("rows"))
+            return permute((self.share.start + positions) % self._total, self._total, self._key("rows"))
         first = positions - positions % self.window
         sizes = np.minimum(self.share.rows - first, self.window)
         shuffled = first + permute(positions - first, sizes, self._key("window") + self.share.start + first)
-        return self._in_rounds((self.share.start + shuffled) % total)
+        places = self._shuffle_blocks((self.share.start + shuffled) % self._total, self.window)
+        shards, starts = self._sequence
+        slots = np.searchsorted(starts, places, "right") - 1
+        return (np.cumsum(self.shard_rows) - self.shard_rows)[shards[slots]] + places - starts[slots]
+
+    def group(self, position: int) -> list[int]:
+        """The shards that are read together with the row at `position`. This needs a `window`."""
+        assert self.window is not None
+        start = (self.share.start + position) % self._total
+        stop = start + self.window
+        if self.shuffle:
+            following = np.searchsorted(self._cuts, start, "right")
+            start, stop = self._cuts[following - 1 : following + 1].tolist()
+        shards, starts = self._sequence
+        return list(shards[np.searchsorted(starts, start, "right") - 1 : np.searchsorted(starts, stop)].tolist())
 
     def _key(self, purpose: str) -> int:
         return xxhash.xxh3_64_intdigest(f"{self.seed} {self.epoch} {purpose}".encode()) >> 2
 
     @cached_property
-    def _chunks(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each chunk's first position in the epoch, its shard, and its offset in that shard's permutation."""
-        sizes, count = self.shard_rows, len(self.shard_rows)
-        ideal_rounds = min(count, _SHARDS_IN_WINDOW) * int(sizes.sum()) / (count * (self.window or 1))
-        rounds = 1 if self.whole_shards else min(math.ceil(ideal_rounds), _MAX_ROUNDS)
-        round_index, slot = np.divmod(np.arange(rounds * count), count)
-        shards = permute(slot, count, self._key("shards") + round_index)
-        firsts = sizes[shards] * round_index // rounds
-        lengths = sizes[shards] * (round_index + 1) // rounds - firsts
-        return np.cumsum(lengths) - lengths, shards, firsts
+    def _total(self) -> int:
+        return int(self.shard_rows.sum())
 
-    def _in_rounds(self, positions: np.ndarray) -> np.ndarray:
-        starts, shards, firsts = self._chunks
-        chunk = np.searchsorted(starts, positions, "right") - 1
-        shard = shards[chunk]
-        offset = permute(positions - starts[chunk] + firsts[chunk], self.shard_rows[shard], self._key("rows") + shard)
-        return (np.cumsum(self.shard_rows) - self.shard_rows)[shard] + offset
+    @cached_property
+    def _sequence(self) -> tuple[np.ndarray, np.ndarray]:
+        """The shards that have rows, in this epoch's order, and where each starts if they are laid end to end."""
+        shards = np.flatnonzero(self.shard_rows)
+        if self.shuffle:
+            shards = shards[permute(np.arange(len(shards)), len(shards), self._key("shards"))]
+        return shards, np.cumsum(self.shard_rows[shards]) - self.shard_rows[shards]
+
+    @cached_property
+    def _cuts(self) -> np.ndarray:
+        """The bounds of the groups. Either a rank has whole groups to itself, or some ranks read one group together."""
+        assert self.window is not None
+        mixed = _SHARDS_IN_GROUP * self._total // np.count_nonzero(self.shard_rows)
+        rows = max(min(mixed, _MAX_WINDOWS_IN_GROUP * self.window), self.window, int(self.shard_rows.max()))
+        groups, ranks = max(round(self._total / rows), 1), len(self.shares)
+        cuts = np.array([share.start for share in self.shares], np.int64)
+        if groups <= ranks:
+            cuts = cuts[np.arange(groups) * ranks // groups]
+        else:
+            per_rank, windows = round(groups / ranks), -(-(self._total // ranks) // self.window)
+            cuts = cuts[:, None] + np.arange(per_rank) * windows // per_rank * self.window
+        return np.union1d(cuts.clip(max=self._total), [self._total])
+
+    def _shuffle_blocks(self, positions: np.ndarray, window: int) -> np.ndarray:
+        """Permute the whole blocks of each group. The group is also rotated, so that each epoch has other blocks."""
+        group = np.searchsorted(self._cuts, positions, "right") - 1
+        start, rows, block_rows = self._cuts[group], np.diff(self._cuts)[group], max(window // _BLOCKS_IN_WINDOW, 1)
+        block, offset = np.divmod(positions - start, block_rows)
+        blocks = rows // block_rows
+        whole = block < blocks
+        block[whole] = permute(block[whole], blocks[whole], self._key("blocks") + start[whole])
+        places: np.ndarray = start + (block * block_rows + offset + self._key("rotation")) % rows
+        return places
 
 
 def permute(values: np.ndarray, sizes: np.ndarray | int, keys: np.ndarray | int) -> np.ndarray:

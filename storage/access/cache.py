@@ -33,7 +33,7 @@ def cache_folders(output: str) -> list[Path]:
 
 
 def writable_folder(output: str, subfolder: str = "") -> Path:
-    """The folder for new files, which may not exist yet. Streams prefer the user's cache, as the likelier local disk."""
+    """The folder for new files, which may not exist yet. Streams prefer the user's cache: it is more often local."""
     folders = cache_folders(output)[:: -1 if subfolder == STREAMED else 1]
     existing = next(folder for folder in (folders[0], *folders[0].absolute().parents) if os.path.exists(folder))
     return (folders[0] if os.access(existing, os.W_OK) else folders[-1]) / subfolder

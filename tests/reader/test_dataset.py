@@ -62,7 +62,7 @@ def test_batches_mix_although_the_labels_are_sorted(output, world_size):
         assert batch["label"].bincount(minlength=4).min() >= 12
 
 
-def test_streaming_makes_no_copy_and_a_cached_copy_gives_the_mapped_order(numbered_outputs, tmp_path):
+def test_streaming_copies_nothing_into_the_output_and_a_cached_copy_gives_the_mapped_order(numbered_outputs, tmp_path):
     output = shutil.copytree(numbered_outputs["parquet"], tmp_path / "out", ignore=shutil.ignore_patterns(".cache"))
     assert sorted(flat(ids_of(PackedDataset(output)))) == ALL and not list(output.rglob("*.shard"))
     assert ids_of(PackedDataset(output, stream=False)) == ids_of(PackedDataset(numbered_outputs["arrow"]))

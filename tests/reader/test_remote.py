@@ -1,5 +1,7 @@
 """Training from an object store's emulator on loopback."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from featpack.pipeline.cli import run_command
 from featpack.reader import FeatureStore, PackedDataset
 from featpack.storage import Output, ShardError
 from featpack.storage.filesystems.files import read_bytes, write_bytes
+from featpack.storage.filesystems.remote_file import RemoteFile
 from featpack.storage.tools.verify import verify
 from support.jobs import pack
 from support.stores import gcs_server, make_bucket, pointing_at, s3_server, upload
@@ -24,20 +27,42 @@ def bucket(request):
 
 
 @pytest.mark.parametrize("shards", ["arrow", "parquet", "tfrecord"])
-def test_forked_workers_stream_with_no_local_copy(bucket, numbered_outputs, shards, tmp_path, monkeypatch):
+def test_forked_workers_stream_and_leave_no_local_copy(bucket, numbered_outputs, shards, tmp_path, monkeypatch):
     monkeypatch.setenv("FEATPACK_CACHE", str(tmp_path))
     local = numbered_outputs[shards]
     remote = upload(local, f"{bucket}/{shards}")
     loader = DataLoader(PackedDataset(remote, 100), batch_size=None, num_workers=2)
     assert ids_of(loader) == ids_of(PackedDataset(local, 100, stream=True))
     assert torch.equal(FeatureStore(remote).share_memory_()[:], FeatureStore(local)[:])
+    del loader
+    gc.collect()
     assert not list(tmp_path.rglob("*.shard"))
 
 
-def test_whole_shards_pass_through_a_small_cache(bucket, numbered_outputs, tmp_path, monkeypatch):
+@pytest.mark.parametrize("shards", ["arrow", "parquet", "tfrecord"])
+def test_workers_download_each_byte_once(bucket, numbered_outputs, shards, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEATPACK_CACHE", str(tmp_path))
+    remote, log = upload(numbered_outputs[shards], f"{bucket}/once-{shards}"), tmp_path / "log"
+    dataset, open_remote = PackedDataset(remote, 50, buffer_bytes=5000), RemoteFile.of
+
+    def logged(file, fetch):
+        def counted(start, stop):
+            with log.open("a") as lines:
+                lines.write(f"{stop - start}\n")
+            return fetch(start, stop)
+
+        return open_remote(file, counted)
+
+    monkeypatch.setattr(RemoteFile, "of", logged)
+    assert len(ids_of(DataLoader(dataset, batch_size=None, num_workers=3))) == 20
+    assert sum(map(int, log.read_text().split())) == sum(shard.bytes for shard in Output(remote).table().entry.shards)
+
+
+@pytest.mark.filterwarnings("ignore:FEATPACK_CACHE_SIZE is below")
+def test_a_stream_passes_through_a_small_cache(bucket, numbered_outputs, tmp_path, monkeypatch):
     monkeypatch.setenv("FEATPACK_CACHE", str(tmp_path))
     monkeypatch.setenv("FEATPACK_CACHE_SIZE", "1")
-    local, options = numbered_outputs["arrow"], {"stream": "shards", "buffer_bytes": 10_000}
+    local, options = numbered_outputs["arrow"], {"stream": True, "shuffle": False, "buffer_bytes": 1}
     remote = upload(local, f"{bucket}/whole")
     assert ids_of(PackedDataset(remote, 100, **options)) == ids_of(PackedDataset(local, 100, **options))
     assert len(list(tmp_path.rglob("*.shard"))) == 1
