@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch_geometric import data as pyg
 from ..quantization.errors import ConfigError, DataError, did_you_mean, listing
 from ..storage.access.rowstore import as_rows
 from .batches.container import check_range
+from .graphs.lookahead import Lookahead
 from .graphs.packed_graph import EdgeType, PackedGraph
 from .store import FeatureStore
 from .tensors import on_host
@@ -60,6 +62,14 @@ class _Table:
         if name == self.id_attr:
             return torch.tensor(as_rows(on_host(rows), len(store))[0])
         return store.column(store.label or "", rows)
+
+    def prefetch(self, names: list[str], rows: torch.Tensor) -> None:
+        """Start reading the rows for `get` of these attributes."""
+        columns = [name for name in names if name not in self._builtin and name not in self.store.sparse_names]
+        if self._label in names and self._label in self._builtin:
+            columns.append(self.store.label or "")
+        if columns or self.features in names:
+            self.store.prefetch(rows, columns)
 
 
 class _Tables:
@@ -256,27 +266,51 @@ class FillFeatures:
         Raises:
             DataError: The batch has neither features nor ids, or its `e_id` does not match its edges.
         """
-        batch = pyg.Batch.from_data_list(list(batch)) if isinstance(batch, list | tuple) else copy.copy(batch)
+        batch = _joined(batch)
+        for table, part, ends in self._parts(batch):
+            if ends is not None:
+                self._check_edge_ids(table, part, *ends)
+            self._fill(table, part)
+        return batch
+
+    def fetch_ahead(self, loader: Iterable[Any]) -> Lookahead[Any]:
+        """Fill a loader's batches, and read each one's rows from disk while the one before is in use.
+
+        Args:
+            loader: Yields batches without features, as a loader over `structure(graph)` with no `transform` does.
+
+        Returns:
+            An iterable of filled batches, with the loader's length.
+        """
+        return Lookahead(loader, self._start)
+
+    def _start(self, batch: Any) -> Callable[[], Any]:
+        batch = _joined(batch)
+        for table, part, _ in self._parts(batch):
+            if table.id_attr in part:
+                table.prefetch(_missing_attrs(table, part), part[table.id_attr])
+        return partial(self, batch)
+
+    def _parts(self, batch: Any) -> Iterator[tuple[_Table, Any, tuple[str, Any, Any] | None]]:
+        """Each table and its part of a batch. For edges, also the table's name and the parts of their endpoints."""
         if not isinstance(batch, pyg.HeteroData):
             nodes, edges = self._tables.homogeneous()
-            self._fill(nodes, batch)
+            yield nodes, batch, None
             if "edge_index" in batch or edges.features in batch:
-                self._fill_edges(self.graph.edge_type()[1], batch, batch, batch)
-            return batch
+                yield edges, batch, (self.graph.edge_type()[1], batch, batch)
+            return
         for name in batch.node_types:
             if name in self._tables.nodes:
-                self._fill(self._tables.nodes[name], batch[name])
+                yield self._tables.nodes[name], batch[name], None
         for kind in batch.edge_types:
             # PyG's ToUndirected adds each type's reverse under this name, with the same edge ids.
             reverse = kind[2], kind[1].removeprefix("rev_"), kind[0]
             if edge_type := next(
                 (option for option in (kind, reverse) if option in self.graph.edge_types.values()), None
             ):
-                self._fill_edges(edge_type[1], batch[kind], batch[kind[0]], batch[kind[2]])
-        return batch
+                yield self._tables.edges[edge_type[1]], batch[kind], (edge_type[1], batch[kind[0]], batch[kind[2]])
 
-    def _fill_edges(self, name: str, edges: Any, sources: Any, destinations: Any) -> None:
-        table = self._tables.edges[name]
+    def _check_edge_ids(self, table: _Table, edges: Any, name: str, sources: Any, destinations: Any) -> None:
         checkable = "e_id" in edges and "edge_index" in edges and "n_id" in sources and "n_id" in destinations
         if checkable and _missing_attrs(table, edges):
             ends = torch.stack([sources.n_id[edges.edge_index[0]], destinations.n_id[edges.edge_index[1]]]).cpu()
@@ -287,7 +321,6 @@ class FillFeatures:
                     f"the batch's e_id are not the rows of its edges in the table {name!r}, so they would get other "
                     "edges' features. A transform that adds, merges or reorders edges must keep e_id in step."
                 )
-        self._fill(table, edges)
 
     def _fill(self, table: _Table, part: Any) -> None:
         features = getattr(part, table.features, None)
@@ -302,6 +335,11 @@ class FillFeatures:
                 part[name] = values if rows.is_cpu or isinstance(values, list) else values.to(rows.device)
         elif features is None and table.store.codec.width:
             raise DataError(f"the batch has neither {table.features} as bytes nor {table.id_attr} to fetch it by.")
+
+
+def _joined(batch: Any) -> Any:
+    """A shallow copy of a batch, or a list of them as one."""
+    return pyg.Batch.from_data_list(list(batch)) if isinstance(batch, list | tuple) else copy.copy(batch)
 
 
 def _missing_attrs(table: _Table, part: Any) -> list[str]:

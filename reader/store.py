@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -174,6 +175,20 @@ class FeatureStore:
         gather_bytes(_addresses(matrix, flat), matrix.shape[1], out.numpy())
         return out.view(*shape, matrix.shape[1])
 
+    def prefetch(self, rows: Any, columns: Sequence[str] = ()) -> None:
+        """Start reading rows from disk in the background, for a later gather. A loaded store does nothing.
+
+        Args:
+            rows: Row numbers of any shape, a slice or a boolean mask. Only the first 128 MiB of pages are read.
+            columns: Pass-through columns. Those that hold one number for each row, and no nulls, are read too.
+
+        Raises:
+            ConfigError: A column is unknown.
+            RowIndexError: A row is negative, out of range or not an integer.
+        """
+        if self._matrix is None and (self.codec.width or columns):
+            self._rows.prefetch(on_host(rows), columns)
+
     def gather(self, rows: Any, device: Any = None, *, non_blocking: bool = False) -> torch.Tensor:
         """Decode rows by position on a device. Only packed bytes cross to it, and it reads a pinned store directly.
 
@@ -212,7 +227,7 @@ class FeatureStore:
         """Look up row numbers by id.
 
         Args:
-            ids: Integers or strings, as a tensor or array of any shape or a list.
+            ids: Integers, strings or UUIDs, as a tensor or array of any shape or a list.
             duplicates: If the table repeats any id, "error" raises, and "latest" picks the last row with each id.
 
         Returns:
@@ -229,7 +244,7 @@ class FeatureStore:
         """Decode rows by id.
 
         Args:
-            ids: Integers or strings, as a tensor or array of any shape or a list.
+            ids: Integers, strings or UUIDs, as a tensor or array of any shape or a list.
             missing: What an unknown id gives: "error", or a row of "zeros", the features' "mean", "nan" or a number.
             duplicates: If the table repeats any id, "error" raises, and "latest" picks the last row with each id.
 

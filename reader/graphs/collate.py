@@ -1,7 +1,9 @@
 """Collate functions that turn root nodes into ego or subgraph batches of a packed graph."""
 
-from collections.abc import Sequence
-from typing import Any
+import abc
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Generic, NamedTuple
 
 import torch
 
@@ -11,10 +13,23 @@ from ..batches.container import as_indices, as_tensor, expand_ranges, row_number
 from ..dequantizer import Dequantizer
 from ..store import FeatureStore
 from ..tensors import whole_number
+from .lookahead import Batch, Lookahead
 from .packed_graph import PackedGraph
 
 
-class _Collator:
+class _Sampled(NamedTuple):
+    """A batch before its features and columns are read. `nodes`, `edge_ids` and `roots` are rows of the tables."""
+
+    edges: EdgeIndex
+    nodes: torch.Tensor
+    edge_ids: torch.Tensor
+    roots: torch.Tensor
+    root_positions: torch.Tensor
+    node_counts: torch.Tensor
+    edge_counts: torch.Tensor
+
+
+class _Collator(abc.ABC, Generic[Batch]):
     def __init__(
         self,
         graph: PackedGraph,
@@ -51,7 +66,33 @@ class _Collator:
         for column in self._columns:
             self._nodes.column(column, [])  # An unknown name should fail here, not in a worker.
 
-    def _subgraphs(self, samples: Sequence[Any]) -> SubgraphBatch:
+    def __call__(self, samples: Sequence[Any]) -> Batch:
+        return self._finish(self._sample(samples))
+
+    def fetch_ahead(self, loader: Iterable[Any]) -> Lookahead[Batch]:
+        """Collate a loader's batches, and read each one's rows from disk while the one before is in use.
+
+        Args:
+            loader: Yields the samples of each batch, as `DataLoader(roots, batch_size=512)` does.
+
+        Returns:
+            An iterable of batches, with the loader's length.
+        """
+        return Lookahead(loader, self._start)
+
+    def _start(self, samples: Sequence[Any]) -> Callable[[], Batch]:
+        sampled = self._sample(samples)
+        self._nodes.prefetch(sampled.nodes)
+        self._edges.prefetch(sampled.edge_ids)
+        if self._columns:
+            self._nodes.prefetch(sampled.roots, self._columns)
+        return partial(self._finish, sampled)
+
+    @abc.abstractmethod
+    def _finish(self, sampled: _Sampled) -> Batch:
+        """Read the rows, and build the batch."""
+
+    def _sample(self, samples: Sequence[Any]) -> _Sampled:
         count = max(len(self._nodes), 1)
         groups = [as_tensor("a sample's roots", sample).reshape(-1) for sample in samples]
         roots = as_indices("roots", torch.cat([*filter(len, groups)] or [torch.zeros(0)]), len(self._nodes))
@@ -62,22 +103,33 @@ class _Collator:
         order = destinations.argsort(stable=True)
         sources, destinations, edge_ids = sources[order], destinations[order], edge_ids[order]
         row_ptr = torch.searchsorted(destinations, torch.cat([keys, keys.new_tensor([len(groups) * count])]))
-        columns = {name: self._nodes.column(name, roots) for name in self._columns}
+        return _Sampled(
+            EdgeIndex.from_csr(
+                row_ptr, torch.searchsorted(keys, sources), edge_ids=torch.arange(len(sources)), num_sources=len(keys)
+            ),
+            nodes=keys % count,
+            edge_ids=edge_ids,
+            roots=roots,
+            root_positions=torch.searchsorted(keys, root_keys),
+            node_counts=torch.bincount(keys // count, minlength=len(groups)),
+            edge_counts=torch.bincount(destinations // count, minlength=len(groups)),
+        )
+
+    def _subgraphs(self, sampled: _Sampled) -> SubgraphBatch:
+        columns = {name: self._nodes.column(name, sampled.roots) for name in self._columns}
         extras = {name: values for name, values in columns.items() if isinstance(values, torch.Tensor)}
         payload = {name: values for name, values in columns.items() if name not in extras}
         labels = extras.pop(self._nodes.label or "", None)
         return SubgraphBatch(
-            EdgeIndex.from_csr(
-                row_ptr, torch.searchsorted(keys, sources), edge_ids=torch.arange(len(sources)), num_sources=len(keys)
-            ),
-            node_features=_features(self._nodes, "x", keys % count, self._decoders[0]),
-            edge_features=_features(self._edges, "edge_attr", edge_ids, self._decoders[1]),
+            sampled.edges,
+            node_features=_features(self._nodes, "x", sampled.nodes, self._decoders[0]),
+            edge_features=_features(self._edges, "edge_attr", sampled.edge_ids, self._decoders[1]),
             labels=labels,
-            roots=torch.searchsorted(keys, root_keys),
-            extras={**extras, "n_id": keys % count, "e_id": edge_ids},
+            roots=sampled.root_positions,
+            extras={**extras, "n_id": sampled.nodes, "e_id": sampled.edge_ids},
             payload=payload or None,
-            node_counts=torch.bincount(keys // count, minlength=len(groups)),
-            edge_counts=torch.bincount(destinations // count, minlength=len(groups)),
+            node_counts=sampled.node_counts,
+            edge_counts=sampled.edge_counts,
         )
 
     def _expand(self, roots: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
@@ -116,7 +168,7 @@ def _features(store: FeatureStore, name: str, rows: torch.Tensor, decoder: Dequa
     return features | {sparse: store.sparse(sparse, rows) for sparse in store.sparse_names} or None
 
 
-class SubgraphCollator(_Collator):
+class SubgraphCollator(_Collator[SubgraphBatch]):
     """A `collate_fn` that samples a `SubgraphBatch`, with its features still packed.
 
     Each sample is a root's node number, or several. It gets the nodes that reach its roots within `hops` edges.
@@ -134,11 +186,11 @@ class SubgraphCollator(_Collator):
             unknown or has a reserved name.
     """
 
-    def __call__(self, samples: Sequence[Any]) -> SubgraphBatch:
-        return self._subgraphs(samples)
+    def _finish(self, sampled: _Sampled) -> SubgraphBatch:
+        return self._subgraphs(sampled)
 
 
-class EgoCollator(_Collator):
+class EgoCollator(_Collator[EgoBatch]):
     """A `collate_fn` that samples an `EgoBatch`, with its features still packed.
 
     Each sample is a root's node number, or several. It gets the nodes that reach its roots within `hops` edges.
@@ -156,5 +208,5 @@ class EgoCollator(_Collator):
             unknown or has a reserved name.
     """
 
-    def __call__(self, samples: Sequence[Any]) -> EgoBatch:
-        return self._subgraphs(samples).to_ego(self.hops)
+    def _finish(self, sampled: _Sampled) -> EgoBatch:
+        return self._subgraphs(sampled).to_ego(self.hops)
