@@ -17,6 +17,7 @@ GUIDES = [
     "custom-schemes",
     "gigl",
     "inputs",
+    "large-inputs",
     "new-data",
     "plan-and-report",
     "python",
