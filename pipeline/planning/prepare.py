@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -177,7 +177,7 @@ def _open_table(name: str, requested: TableConfig, job: Config, base: Output | N
             options = options.replace(bfloat16=list(dict.fromkeys([*config.bfloat16, *reused.fit.bfloat16])))
         source = open_source(config.input, options, files.absolute(str(job.output)))
         if existing:
-            source = source.without_packed(other_runs, requested.subset(InputOptions), _roles(config, reused))
+            source = source.without_packed(other_runs, requested.subset(InputOptions), _roles(config, reused, existing))
         return _Table(name, requested, config, source, existing, reused, other_runs)
 
 
@@ -246,7 +246,7 @@ def _plan_table(
     index: int, table: _Table, workers: int, job: Config, pack: bool, collect: FitOptions | None
 ) -> tuple[TablePlan, list[Unit]]:
     config, reused, source = table.config, table.reused, table.source
-    roles, notes = _roles(config, reused), list[str]()
+    roles, notes = _roles(config, reused, table.existing), list[str]()
     if reused and reused.spec and not source.fragments:  # A fit from saved statistics, with no rows to read.
         spec, units, baselines = reused.spec, list[Unit](), None
     else:
@@ -310,8 +310,9 @@ def _option_warnings(table: _Table, spec: TableSpec, sample: Sample) -> Iterator
         yield from loader_warnings(spec, table.config.format, sample)
 
 
-def _roles(config: TableConfig, reused: ReusedFit | None) -> Roles:
-    return config.hints(config, reused.fit if reused else None)
+def _roles(config: TableConfig, reused: ReusedFit | None, existing: OutputTable | None) -> Roles:
+    stored = existing.entry.shard_schema if existing and existing.entry.runs else None
+    return replace(config.hints(config, reused.fit if reused else None), stored=stored)
 
 
 def _sample(source: Source[Any], pieces: list[Piece[Any]], field: pa.Field) -> Iterator[pa.Array]:

@@ -22,6 +22,12 @@ def bad_value_message(place: str, bad: BadValueError) -> str:
     return f"{place}, column {bad.column!r}: {bad.problem}" if bad.column != WHOLE_ROW else f"{place}: {bad.problem}"
 
 
+def shown(value: object) -> str:
+    """A value for a message."""
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:50]}…"
+
+
 def pooled(dtype: Any, *shape: int) -> np.ndarray:
     """`np.empty` from Arrow's pool, which spares each batch the page faults of fresh memory."""
     return np.frombuffer(pa.allocate_buffer(np.dtype(dtype).itemsize * math.prod(shape)), dtype).reshape(shape)

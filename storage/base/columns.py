@@ -1,6 +1,8 @@
 """Arrow column types, and the classes of a label column."""
 
+import json
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -76,6 +78,25 @@ def is_bytes(kind: pa.DataType) -> bool:
     """Whether the type is binary, of variable or fixed size."""
     tests = (_TYPES.is_binary, _TYPES.is_large_binary, _TYPES.is_binary_view, _TYPES.is_fixed_size_binary)
     return any(test(kind) for test in tests)
+
+
+def index_entries(schema: pa.Schema) -> list[str | dict[str, Any]]:
+    """A data frame's index as pandas records it: the name of each stored column, or the description of a range."""
+    try:
+        entries = json.loads(schema.metadata[b"pandas"])["index_columns"]
+        return [entry for entry in entries if isinstance(entry, str | dict)]
+    except (TypeError, ValueError, LookupError, RecursionError):
+        return []
+
+
+def index_columns(schema: pa.Schema) -> list[str]:
+    """The columns that hold a data frame's index."""
+    return [entry for entry in index_entries(schema) if isinstance(entry, str)]
+
+
+def with_index_columns(schema: pa.Schema, names: list[str]) -> pa.Schema:
+    """The schema for which `index_columns` gives these names."""
+    return schema.with_metadata({"pandas": json.dumps({"index_columns": names})}) if names else schema
 
 
 def for_parquet(kind: pa.DataType) -> pa.DataType:

@@ -48,6 +48,8 @@ class RunInput(Record):
             dropped=tuple(self.drop),
             implied=spec.fit_options.named_columns,
             fitted_bfloat16=tuple(spec.bfloat16),
+            endpoints=(spec.edges.src, spec.edges.dst) if spec.edges else (),
+            stored=spec.input_schema,
         )
 
 

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
+import pyarrow as pa
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ...quantization.base.options import Names, Options
@@ -31,6 +32,16 @@ def _delimiter(value: str) -> str:
     return value
 
 
+def _mark(value: str) -> str:
+    if len(value) != 1 or not value.isascii() or not value.isprintable() or value.isalnum() or value in " _":
+        raise ValueError(f"give one ASCII punctuation character, not {value!r}")
+    return value
+
+
+def _quote(value: str) -> str:
+    return "none" if value.lower() == "none" else _mark(value)
+
+
 def _encoding(value: str) -> str:
     try:
         "".encode(value)
@@ -46,6 +57,10 @@ class InputOptions(Options):
     """The input's format, such as parquet, csv or binary. Detected from its first bytes and name unless given."""
     delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
     """CSV: the character between fields, when the header does not tell."""
+    quote: Annotated[str, AfterValidator(_quote)] | None = None
+    """CSV: the character around values, or none if no value is quoted. By default a double quote."""
+    escape: Annotated[str, AfterValidator(_mark)] | None = None
+    """CSV: the character that makes the next one ordinary, such as the backslash in Spark's files."""
     decimal: Literal[".", ","] = "."
     """CSV: the decimal mark."""
     encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
@@ -54,6 +69,8 @@ class InputOptions(Options):
     """CSV and JSON Lines: lines to skip at the top of each file, such as a title."""
     no_header: bool = False
     """CSV: the first line is data. The columns are named f0, f1 and so on."""
+    has_header: bool = False
+    """CSV: the first line names the columns, even if the names read as a row of data."""
     keep_empty_rows: bool = False
     """CSV: separators alone, or an empty line in a file of one column, are a row of missing values."""
     missing: Names = Field(default_factory=list)
@@ -73,7 +90,7 @@ class InputOptions(Options):
     bfloat16: Names = Field(default_factory=list)
     """Columns whose 16-bit integers or 2-byte values are bfloat16 numbers."""
     id_file: str | None = None
-    """A file, folder or glob with one id for each row of NumPy or Parquet input."""
+    """A file, folder or glob with one id for each row of the input."""
     label_file: str | None = None
     """The same for labels."""
 
@@ -95,6 +112,14 @@ class InputOptions(Options):
     def _check_binary(self) -> Self:
         if self.width and not self.dtype:
             raise ValueError("headerless binary input needs --dtype as well as --width, such as --dtype float32")
+        return self
+
+    @model_validator(mode="after")
+    def _check_text(self) -> Self:
+        if self.no_header and self.has_header:
+            raise ValueError("--no-header and --has-header exclude each other")
+        if self.delimiter and self.delimiter in (self.quote, self.escape):
+            raise ValueError("--delimiter must differ from --quote and --escape")
         return self
 
 
@@ -127,6 +152,20 @@ class Roles:
     """Those of bytes that are not text, even if a sample of them passes for it."""
     fitted_bfloat16: tuple[str, ...] = ()
     """Those that a reused fit knows as bfloat16. Unlike others under that option, they may also come as floats."""
+    endpoints: tuple[str, ...] = ()
+    """Those of `exact` that hold the node ids of edges."""
+    stored: pa.Schema | None = None
+    """For an append or a check: the columns of the output. Where input can be read in two ways, these decide."""
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        """The id, the label and the endpoints, in which whole numbers are integers however they are written."""
+        return tuple(filter(None, (self.id, self.label, *self.endpoints)))
+
+    def stored_type(self, name: str) -> pa.DataType | None:
+        """The type of a column in the output, if it is there."""
+        at = -1 if self.stored is None else self.stored.get_field_index(name)
+        return None if self.stored is None or at < 0 else self.stored.field(at).type
 
     @cached_property
     def as_feature(self) -> Patterns:

@@ -62,6 +62,7 @@ class ColumnRoles(Options):
             dropped=tuple(self.drop),
             implied=options.named_columns,
             fitted_bfloat16=tuple(fit.bfloat16 if fit else ()),
+            endpoints=tuple(filter(None, (self.src, self.dst))),
         )
 
 

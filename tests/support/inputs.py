@@ -1,6 +1,7 @@
 """Writers of input files that share no code with featpack's readers, and a way to read a whole input."""
 
 import json
+import shlex
 import struct
 from dataclasses import replace
 from functools import cache
@@ -9,8 +10,10 @@ from typing import NamedTuple
 import google_crc32c
 import numpy as np
 import pyarrow as pa
+import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from featpack.quantization import ConfigError, DataError
 from featpack.storage.sources import InputOptions, Roles, load_source, open_source
 
 SPARK_VECTOR = pa.struct(
@@ -137,3 +140,19 @@ def read(paths, *, parts=1, batch_rows=50, only=None, **given):
             empty_rows += batch.empty_rows
         assert piece.rows in (None, row)
     return Read(pa.Table.from_batches(batches, schema), problems, survey.notes, len(pieces), empty_rows)
+
+
+def refusal(paths, **given):
+    """The message with which an input is refused."""
+    with pytest.raises((ConfigError, DataError)) as raised:
+        read(paths, **given)
+    return str(raised.value)
+
+
+def advised(message):
+    """The flags that end a message, as keywords of `read`."""
+    given = {}
+    for flag in message[message.index(" --") :].removesuffix(".").split(" --")[1:]:
+        name, *values = shlex.split(flag)
+        given[name.replace("-", "_")] = values[0] if values else True
+    return given | ({"features": tuple(given["features"].split(","))} if "features" in given else {})

@@ -56,12 +56,20 @@ class FileDetails:
     """A hash by which an append recognises a copy."""
     aligned: dict[str, SideColumn] = field(default_factory=dict)
     """By the column's name in the table."""
+    row_starts: list[tuple[int, int]] = field(default_factory=list)
+    """Where rows need numbers and pieces do not count them: each piece's start, and its first row."""
     columns: str = ""
     """Text and TFRecord: the columns, encoded by `sampled.record_columns`."""
     end: int = 0
     """Text and TFRecord: the uncompressed size, which may be an estimate."""
     multiline: bool = False
     """CSV: the sample has a quoted line break."""
+    delimiter: str | None = None
+    """CSV without a header: the separator, which the first row alone does not tell."""
+    width: int = 0
+    """CSV without a header: the number of columns."""
+    whole_floats: list[str] = field(default_factory=list)
+    """JSON Lines: the integer columns that are written as floats."""
     min_valid_chain_bytes: Annotated[int, Field(alias="proof")] = 0
     """TFRecord: how many bytes of valid records must follow a position for it to count as a record's start."""
     uncounted: bool = False

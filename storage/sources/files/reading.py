@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Container, Generator, Iterator
 from contextlib import closing
-from functools import cache
-from importlib import import_module
 
 import pyarrow as pa
 
@@ -15,26 +13,12 @@ from ..sizes import bounded
 from ..source import Batch, Survey
 from ..spark import vector_sizes
 from ..unify import absence_notes, unify
-from .format import InputFormat, file_errors
+from .format import file_errors
+from .formats import format_reader
 from .input_file import FilePiece, InputFile
 from .recognition import reader_name, recognize
 
-_READERS = {
-    "parquet": ("parquet.reader", "Parquet"),
-    "arrow": ("arrow", "Arrow"),
-    "numpy": ("npy", "NumPy"),
-    "tfrecord": ("tfrecord", "TFRecord"),
-    "csv": ("text.delimited", "Delimited"),
-    "jsonl": ("text.jsonlines", "JsonLines"),
-}
 _PEEK_ROWS = 1024
-
-
-@cache
-def format_reader(format_name: str) -> InputFormat:
-    """The reader of a format. Each is imported on first use, since some load compiled kernels."""
-    module, name = _READERS[reader_name(format_name)]
-    return getattr(import_module(f".{module}", __package__), name)()
 
 
 def survey(

@@ -15,7 +15,7 @@ _SUFFIXES = {
     "tfrecord": "tfrecord tfrecords tfrec tfr",
     "npy": "npy",
     "npz": "npz",
-    "csv": "csv tsv tab txt",
+    "csv": "csv tsv tab txt vec",
     "jsonl": "jsonl ndjson json",
 }
 _BY_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}

@@ -15,9 +15,10 @@ from ..source import Batch, Source, Survey
 from .aligned import AlignedFiles, side_files_of, with_aligned
 from .discovery import find_files
 from .format import file_errors
+from .formats import format_reader
 from .input_file import FilePiece, InputFile
 from .packed import PackedFiles, add_fingerprints
-from .reading import format_reader, read_piece, survey
+from .reading import read_piece, survey
 from .relocation import current_files, match_moved_files
 
 _STORED_FILES = TypeAdapter(list[InputFile], config=ConfigDict(defer_build=True))

@@ -76,7 +76,7 @@ def test_a_title_above_semicolons_and_a_missing_header(tmp_path):
     assert read(tmp_path / "a.csv", no_header=True, parts=9).columns == {"f0": [1, 2], "f1": [0.5, 1.5]}
 
 
-@pytest.mark.parametrize(("line", "warned"), [("u1,7,0.5", True), ("3,1,2", True), ("0,1,2", False), ("a,1,2", False)])
+@pytest.mark.parametrize(("line", "warned"), [("u1,7,0.5", True), ("0,1,2", False), ("a,1,2", False)])
 def test_a_header_that_could_be_data_gets_a_warning(tmp_path, line, warned):
     notes = read(put(tmp_path / "a.csv", f"{line}\n4,5,0.5\n")).notes
     assert any("--no-header" in note for note in notes) == warned

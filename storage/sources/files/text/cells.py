@@ -1,5 +1,6 @@
 """From the text of CSV cells to typed columns, and what type a column's cells call for."""
 
+import re
 from collections.abc import Callable
 from enum import IntEnum
 
@@ -7,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ....base.columns import is_vector
+from ....base.batches import shown
+from ....base.columns import is_text, is_vector
 from ...options import InputOptions, Roles
+from ...text_vectors import Faults, is_vector_text, matches, split_vectors
 from ..sampled import LARGER_SAMPLE
-from .lines import shown
 
 _MISSING_WORDS = "na n/a nan -nan null none nil #n/a #na <na> nat \\n 1.#ind -1.#ind 1.#qnan -1.#qnan ? - -- ."
 MISSING = frozenset(
@@ -21,8 +23,9 @@ NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)"
 _DECIMAL_COMMA = r"[-+]?(\d+|\d{1,3}([. ]\d{3})+)?,\d+(e[-+]?\d+)?"
 _GROUPED = r"\d{1,3}([,' \x{a0}\x{202f}\x{2019}]\d{3})+"
 _FORMATTED_NUMBER = rf"[-+−(]?[$€£]? ?-?({_GROUPED}|\d*)\.\d+ ?[%$€£]?\)?"
-
-Faults = list[tuple[int, str]]
+_WHOLE = r"-?((0|[1-9]\d*)\.0+|\d(\.\d+)?e\+\d\d)"
+# In a column of ids or labels, this many words, or this share of them, are strays among whole numbers.
+_STRAY_WORDS, _STRAY_SHARE = 2, 0.01
 
 
 class CellKind(IntEnum):
@@ -41,6 +44,10 @@ class CellKind(IntEnum):
     FORMATTED_NUMBER = 9
     """A fraction with a unit or with its thousands marked."""
     WORD = 10
+    WHOLE = 11
+    """A whole number written as a float that has lost no digit, such as 100.0."""
+    VECTOR_TEXT = 12
+    """Several numbers in any form but one pair of square brackets."""
 
 
 _PATTERNS = {
@@ -51,11 +58,6 @@ _PATTERNS = {
     CellKind.INTEGER_VECTOR: r"\[[-\d\s,;]*\]",
     CellKind.VECTOR: r"\[([-+.\d\s,;e]|nan|null|none|inf|infinity)*\]",
 }
-
-
-def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
-    found = pc.match_substring_regex(cells, f"^({pattern})$", ignore_case=True)
-    return found.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 class Cells:
@@ -81,10 +83,14 @@ class Cells:
                 unmatched = cells.take(rest) if len(rest) < len(cells) else cells
                 if self._comma and cell_kind == CellKind.INTEGER_VECTOR:
                     pattern = r"\[([-\d\s;]|,\s)*\]"
-                found = _matches(self._with_point(unmatched) if cell_kind == CellKind.FRACTION else unmatched, pattern)
+                found = matches(self._with_point(unmatched) if cell_kind == CellKind.FRACTION else unmatched, pattern)
                 cell_kinds[rest[found]], rest = cell_kind, rest[~found]
+        if len(rest):
+            cell_kinds[rest[is_vector_text(cells.take(rest))]] = CellKind.VECTOR_TEXT
+        if len(fractions := np.flatnonzero(cell_kinds == CellKind.FRACTION)):
+            cell_kinds[fractions[_whole_floats(self._with_point(cells.take(fractions)))]] = CellKind.WHOLE
         codes = np.flatnonzero(cell_kinds == CellKind.CODE)
-        for index in codes[_matches(cells.take(codes), r"-?[1-9]\d{18,19}")] if len(codes) else ():
+        for index in codes[matches(cells.take(codes), r"-?[1-9]\d{18,19}")] if len(codes) else ():
             value = int(cells[index].as_py())
             if -(2**63) <= value < 2**64:
                 cell_kinds[index] = CellKind.INTEGER if value < 2**63 else CellKind.UNSIGNED
@@ -102,18 +108,21 @@ class Cells:
             try:
                 return self._with_point(cells).cast(kind), []
             except pa.ArrowInvalid:
-                good = _matches(self._with_point(cells), f"{NUMBER}|[-+]?nan")
+                good = matches(self._with_point(cells), f"{NUMBER}|[-+]?nan")
                 kept, faults = _null_invalid(cells, good, self._not_a_number)
                 return self._with_point(kept).cast(kind), faults
         cell_kinds = self.classify(cells.fill_null(""))
+        if pa.types.is_integer(kind) and (whole := cell_kinds == CellKind.WHOLE).any():
+            floats = self._with_point(pc.if_else(whole, cells, None)).cast(pa.float64())
+            cells, cell_kinds[whole] = pc.coalesce(floats.cast(pa.int64()).cast(pa.string()), cells), CellKind.INTEGER
         good = cell_kinds == {pa.bool_(): CellKind.BOOLEAN, pa.null(): CellKind.MISSING}.get(kind, CellKind.INTEGER)
         if kind == pa.uint64():
-            good = (good | (cell_kinds == CellKind.UNSIGNED)) & ~_matches(cells, "-.*")
+            good = (good | (cell_kinds == CellKind.UNSIGNED)) & ~matches(cells, "-.*")
         kept, faults = _null_invalid(cells, good, lambda cell: type_mismatch_message(cell, kind))
         return pa.nulls(len(cells)) if kind == pa.null() else kept.cast(kind), faults
 
     def _not_a_number(self, cell: str) -> str:
-        if not self._comma and _matches(pa.array([cell]), _DECIMAL_COMMA)[0]:
+        if not self._comma and matches(pa.array([cell]), _DECIMAL_COMMA)[0]:
             advice = "If it has a decimal comma, pass --decimal ','. Thousands must not be marked."
         elif self._comma and "." in cell:
             advice = "Under --decimal ',' a number has no point."
@@ -122,21 +131,20 @@ class Cells:
         return f"{shown(cell)} is not a number. {advice}"
 
     def _vectors(self, cells: pa.Array, kind: pa.DataType) -> tuple[pa.Array, Faults]:
-        bracketed = pc.and_(pc.starts_with(cells, "["), pc.ends_with(cells, "]")).fill_null(False)
-        cells, faults = _null_invalid(
-            cells,
-            bracketed.to_numpy(zero_copy_only=False),
-            lambda cell: f"{shown(cell)} is not a vector such as [1, 2].",
-        )
-        for separator in (", ", ";") if self._comma else (",", ";"):
-            cells = pc.replace_substring(cells, separator, " ")
-        cells = pc.ascii_trim_whitespace(pc.binary_slice(cells.view(pa.binary()), 1, -1).view(pa.string()))
-        lists = pc.ascii_split_whitespace(cells)
-        filled = pc.not_equal(cells, "").fill_null(False).to_numpy(zero_copy_only=False)
-        offsets = np.r_[0, np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy() * filled)]
-        values, inner = self.convert((lists if filled.all() else lists.filter(filled)).flatten(), kind.value_type)
+        lists, faults = split_vectors(cells, self._comma)
+        offsets = lists.offsets.to_numpy()
+        values, inner = self.convert(lists.flatten(), kind.value_type)
         faults += {int(np.searchsorted(offsets, item, "right")) - 1: fault for item, fault in inner[::-1]}.items()
-        return pa.ListArray.from_arrays(offsets, values, mask=cells.is_null() if cells.null_count else None), faults
+        return pa.ListArray.from_arrays(offsets, values, mask=lists.is_null() if lists.null_count else None), faults
+
+
+def _whole_floats(cells: pa.Array) -> np.ndarray:
+    """The indices of the floats that state an integer exactly. A spreadsheet's 1.23457E+11 has lost digits."""
+    found = np.flatnonzero(matches(cells, _WHOLE))
+    cells = pc.utf8_ltrim(cells.take(found), "-")
+    values, lengths = cells.cast(pa.float64()).to_numpy(), pc.binary_length(cells).to_numpy()
+    is_rounded = matches(cells, r".\..*e.*") & (np.log10(np.maximum(values, 1)) >= lengths - len(".e+00"))
+    return found[(values < 2**53) & (values == np.rint(values)) & ~is_rounded]
 
 
 def _null_invalid(cells: pa.Array, good: np.ndarray, explain: Callable[[str], str]) -> tuple[pa.Array, Faults]:
@@ -153,16 +161,46 @@ def _null_invalid(cells: pa.Array, good: np.ndarray, explain: Callable[[str], st
 def type_mismatch_message(value: object, kind: pa.DataType) -> str:
     """The message for a value that does not fit the type inferred from the sample."""
     held = {pa.null(): "no value", pa.bool_(): "only true and false"}.get(kind, "only whole numbers")
+    if pa.types.is_integer(kind) and isinstance(value, str) and not re.search(r"\d", value):
+        return (
+            f"{shown(value)} is a word in a column of whole numbers. If the row is not data, as a row of totals is "
+            "not, remove it or pass --on-bad-row skip. Otherwise declare the word with --missing, or read the column "
+            "as text with --text-columns."
+        )
     return (
         f"{shown(value)} does not fit the column, which had {held} in the sample. If it is a feature, name it in "
         f"--features. If not, read it as text with --text-columns, or {LARGER_SAMPLE}."
     )
 
 
-def is_undecided(counts: np.ndarray) -> np.ndarray:
+def mixed_key_note(name: str) -> str:
+    """The warning for an id or label column that words have made text."""
+    return (
+        f"The column {name!r} mixes whole numbers with other values, so all are text. If those others are strays, as "
+        "in a row of totals, remove them. If the column is text, say so with --text-columns."
+    )
+
+
+def is_undecided(counts: np.ndarray, is_key: np.ndarray) -> np.ndarray:
     """For `[columns, cell_kinds]`: whether a later row could well change the column's type."""
-    decisive = [CellKind.FRACTION, CellKind.VECTOR, CellKind.DECIMAL_COMMA, CellKind.FORMATTED_NUMBER, CellKind.WORD]
-    return counts[:, decisive].sum(axis=1) == 0
+    numbers = [CellKind.FRACTION, CellKind.DECIMAL_COMMA, CellKind.FORMATTED_NUMBER]
+    decided = counts[:, [*numbers, CellKind.VECTOR, CellKind.VECTOR_TEXT, CellKind.WORD]].any(axis=1)
+    return ~decided & (is_key | (counts[:, CellKind.WHOLE] == 0))
+
+
+def _key_type(name: str, counts: np.ndarray, roles: Roles, notes: list[str]) -> pa.DataType | None:
+    """The type of an id, label or endpoint column that has mostly whole numbers. None for any other."""
+    whole = counts[[CellKind.INTEGER, CellKind.UNSIGNED, CellKind.WHOLE]].sum()
+    total, words, stored = counts.sum() - counts[CellKind.MISSING], counts[CellKind.WORD], roles.stored_type(name)
+    if stored is not None and is_text(stored):
+        return pa.string()
+    if 2 * whole <= total or (counts[CellKind.WHOLE] and stored is not None and pa.types.is_floating(stored)):
+        return None
+    if whole + words == total and words <= max(_STRAY_WORDS, _STRAY_SHARE * total):
+        return pa.uint64() if counts[CellKind.UNSIGNED] else pa.int64()
+    if words or (name == roles.id and counts[CellKind.FRACTION]):
+        notes.append(mixed_key_note(name))
+    return None
 
 
 def column_type(name: str, counts: np.ndarray, roles: Roles, notes: list[str]) -> pa.DataType:
@@ -173,14 +211,17 @@ def column_type(name: str, counts: np.ndarray, roles: Roles, notes: list[str]) -
 
     total = int(counts.sum()) - count(CellKind.MISSING)
     integers, vectors = count(CellKind.INTEGER, CellKind.UNSIGNED), count(CellKind.VECTOR, CellKind.INTEGER_VECTOR)
-    fractions = count(CellKind.FRACTION, CellKind.DECIMAL_COMMA, CellKind.FORMATTED_NUMBER)
+    floats = count(CellKind.FRACTION, CellKind.WHOLE)
+    fractions = floats + count(CellKind.DECIMAL_COMMA, CellKind.FORMATTED_NUMBER)
     numbers, may_be_feature = integers + fractions + count(CellKind.CODE), roles.allows_feature(name)
     if name in roles.as_sparse:
         return pa.list_(pa.int64() if name.endswith("indices") else pa.float64())
     if total and count(CellKind.BOOLEAN) == total:
         return pa.bool_()
     if roles.names_feature(name):
-        return pa.list_(pa.float64()) if vectors > numbers else pa.float64()
+        return pa.list_(pa.float64()) if vectors + count(CellKind.VECTOR_TEXT) > numbers else pa.float64()
+    if name in roles.keys and (kind := _key_type(name, counts, roles, notes)) is not None:
+        return kind
     if not total:
         return pa.null() if may_be_feature else pa.string()
     if integers == total:
@@ -193,8 +234,15 @@ def column_type(name: str, counts: np.ndarray, roles: Roles, notes: list[str]) -
         return pa.list_(pa.float64())
     if count(CellKind.INTEGER_VECTOR) == total:
         return pa.list_(pa.int64())
-    if fractions and (numbers if may_be_feature else integers + count(CellKind.FRACTION)) >= needed:
+    if fractions and (numbers if may_be_feature else integers + floats) >= needed:
         return pa.float64()
-    if may_be_feature and count(CellKind.WORD) and (fractions or count(CellKind.VECTOR) or numbers >= needed):
+    words = count(CellKind.WORD, CellKind.VECTOR_TEXT)
+    is_mostly_vectors = 2 * (vectors + count(CellKind.VECTOR_TEXT)) > total  # Those get a warning of their own.
+    if (
+        may_be_feature
+        and words
+        and not is_mostly_vectors
+        and (fractions or count(CellKind.VECTOR) or numbers >= needed)
+    ):
         notes.append(f"The column {name!r} mixes numbers and words, so it is text. If it is a feature, use --features.")
     return pa.string()

@@ -3,25 +3,34 @@
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 
 from .....quantization.errors import DataError
-from ....base.columns import is_vector
+from ....base.batches import shown
+from ....base.columns import is_text, is_vector
 from ...options import Patterns, Roles
 from ..sampled import LARGER_SAMPLE, check_column_count
-from .cells import MISSING, NUMBER, type_mismatch_message
-from .lines import shown
+from .cells import MISSING, NUMBER, mixed_key_note, type_mismatch_message
 
 _MAX_DEPTH = 32
 _NUMBER = re.compile(NUMBER, re.IGNORECASE | re.ASCII)
+_SEVERAL_NUMBERS = re.compile(r"\d\.?\)?[\s,;|]+[-+\w.(]*\d")
 UNKNOWN_KEY = f"the sample did not have this key. To read it, {LARGER_SAMPLE}."
 
 
+def _is_whole_float(value: Any) -> bool:
+    return type(value) is float and value.is_integer() and abs(value) < 2**53
+
+
 def _kind_of(value: Any) -> str:
+    if _is_whole_float(value):
+        return "whole"
     if isinstance(value, str):
+        if _SEVERAL_NUMBERS.search(value, 0, 256):
+            return "vector_text"
         return (
             "missing" if value.strip() in MISSING else "numeral" if "." in value and _NUMBER.fullmatch(value) else "str"
         )
@@ -86,10 +95,22 @@ class Shape:
             types = {key: shape.type(f"{name}.{key}", roles, texts, notes) for key, shape in self.fields.items()}
             return pa.struct(types)
         if self.items:
-            return pa.list_(self.items.type(name, roles, texts, notes))
+            item_roles = (
+                replace(roles, id=None, label=None, endpoints=(), exact=(name,)) if name in roles.keys else roles
+            )
+            return pa.list_(self.items.type(name, item_roles, texts, notes))
         if kinds - {"missing"} == {"bool"}:
             return pa.bool_()
-        words = bool(kinds & {"str", "numeral"})
+        words = bool(kinds & {"str", "numeral", "vector_text"})
+        if roles.names_feature(name) and "vector_text" in kinds and not kinds & {"float", "whole", "int", "numeral"}:
+            return pa.string()  # Parsed later, as in any other format.
+        is_key, stored = name in roles.keys and not roles.names_feature(name), roles.stored_type(name)
+        if is_key and stored is not None and is_text(stored):
+            return pa.string()
+        if "whole" in kinds:
+            kinds.add("int" if is_key and (stored is None or pa.types.is_integer(stored)) else "float")
+        if is_key and words and "int" in kinds:
+            notes.append(mixed_key_note(name))
         if roles.names_feature(name) or ("float" in kinds and (not words or roles.allows_feature(name))):
             return pa.float64()
         if kinds & {"int", "unsigned"} and not words:
@@ -127,6 +148,8 @@ def coerce(value: Any, kind: pa.DataType) -> Any:
         return {key: coerce(item, kind.field(key).type) for key, item in value.items()}
     if kind == pa.null() and value == {}:
         return None
+    if pa.types.is_integer(kind) and _is_whole_float(value):
+        value = int(value)
     lowest = -(2**63) if kind == pa.int64() else 0
     whole = pa.types.is_integer(kind) and type(value) is int and lowest <= value < lowest + 2**64
     if whole or (kind == pa.bool_() and isinstance(value, bool)):

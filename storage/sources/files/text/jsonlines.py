@@ -2,16 +2,17 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from .....quantization.errors import BadValueError, DataError
-from ....base.batches import WHOLE_ROW, record_batch
+from ....base.batches import WHOLE_ROW, record_batch, shown
 from ...options import InputOptions, Patterns, Roles
 from ...source import Batch
 from ...unify import absence_notes
@@ -19,7 +20,7 @@ from ..format import FormatSurvey, each_file, stored_names
 from ..input_file import FilePiece, InputFile
 from ..sampled import Budget, record_columns, recorded_columns, stop_of
 from .json_values import UNKNOWN_KEY, Shape, coerce
-from .lines import BLOCK_BYTES, TAIL_BYTES, Lines, Names, TextFormat, open_lines, shown
+from .lines import BLOCK_BYTES, TAIL_BYTES, Lines, Names, TextFormat, open_lines
 
 _FEW_LINES, _PART_LINES = 16, 512
 
@@ -39,17 +40,24 @@ def _parts(rows: list[bytes]) -> Iterator[list[bytes]]:
     return (rows[start : start + _PART_LINES] for start in range(0, len(rows), _PART_LINES))
 
 
-def _by_arrow(block: bytes, rows: list[bytes], schema: pa.Schema) -> pa.RecordBatch | None:
-    """None unless each line is one object that fits the schema."""
+def _whole_floats(shape: Shape, types: dict[str, pa.DataType]) -> list[str]:
+    return [name for name, kind in types.items() if kind == pa.int64() and "whole" in shape.fields[name].kinds]
+
+
+def _by_arrow(block: bytes, rows: list[bytes], schema: pa.Schema, whole_floats: Sequence[str]) -> pa.RecordBatch | None:
+    """None unless each line is one object that fits the schema. `whole_floats` are integers written as floats."""
+    written = schema
+    for name in whole_floats:
+        written = written.set(schema.get_field_index(name), pa.field(name, pa.float64()))
     if all(row.startswith(b"{") and row.endswith(b"}") for row in rows):
         with suppress(pa.ArrowInvalid):
             table = pyarrow.json.read_json(
                 pa.BufferReader(block),
                 pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
-                pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+                pyarrow.json.ParseOptions(explicit_schema=written, unexpected_field_behavior="error"),
             )
-            if len(table) == len(rows):
-                return table.combine_chunks().to_batches()[0]
+            if len(table) == len(rows) and all((pc.max(pc.abs(table[n])).as_py() or 0) < 2**53 for n in whole_floats):
+                return (table.cast(schema) if whole_floats else table).combine_chunks().to_batches()[0]
     return None
 
 
@@ -107,7 +115,7 @@ class _Sample:
 
     def _fits(self, block: bytes, rows: list[bytes]) -> bool:
         types = {name: shape.type(name, self._roles, Patterns(), []) for name, shape in self.shape.fields.items()}
-        return bool(types) and _by_arrow(block, rows, pa.schema(types)) is not None
+        return bool(types) and _by_arrow(block, rows, pa.schema(types), _whole_floats(self.shape, types)) is not None
 
     def _learn(self, rows: list[bytes]) -> None:
         for row in rows:
@@ -134,19 +142,23 @@ class JsonLines(TextFormat):
         texts = Patterns(*options.text_columns)
         types = {name: shape.type(name, roles, texts, found.notes) for name, shape in whole.fields.items()}
         found.notes += absence_notes(groups.items())
+        whole_floats = _whole_floats(whole, types)
+        for file in inputs:
+            file.details.whole_floats = whole_floats
         return record_columns(found, inputs, types, roles)
 
     def read(self, piece: FilePiece, columns: list[str], options: InputOptions, batch_rows: int) -> Iterator[Batch]:
         types, ignored = recorded_columns(piece.fragment.details.columns)
         schema, wanted = pa.schema(types), stored_names(columns, [name for name in types if name not in ignored])
+        whole_floats = piece.fragment.details.whole_floats
         with open_lines(piece.fragment, options) as lines:
             for _, block in _blocks(lines, piece.start, stop_of(piece), BLOCK_BYTES):
                 rows = _filled_lines(block)
-                if rows and (data := _by_arrow(block, rows, schema)) is not None:
+                if rows and (data := _by_arrow(block, rows, schema, whole_floats)) is not None:
                     yield from Batch(data.select(wanted)).slices(batch_rows)
                     continue
                 for part in _parts(rows):
-                    data = _by_arrow(b"\n".join(part), part, schema)
+                    data = _by_arrow(b"\n".join(part), part, schema, whole_floats)
                     batch = _line_by_line(part, types, ignored, wanted) if data is None else Batch(data.select(wanted))
                     yield from batch.slices(batch_rows)
 

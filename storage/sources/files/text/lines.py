@@ -76,6 +76,12 @@ class Lines:
             self.fail(0, f"is not {self._options.encoding} text: it has zero bytes. {_OTHER_ENCODING}")
         return text.removeprefix(_BOM) if start == 0 else text
 
+    def peek(self, size: int) -> list[str]:
+        """The lines that begin in the next `size` bytes, left to be taken."""
+        text = self._take(size)
+        self._buffer, self._at, self.position = text + self._buffer[self._at :], 0, self.position - len(text)
+        return [line.decode(errors="replace") for line in text.removeprefix(_BOM).splitlines()]
+
     def skip_title(self) -> None:
         """Skip the first `--skip-rows` lines."""
         for _ in range(self._options.skip_rows):
@@ -184,9 +190,3 @@ class TextFormat(InputFormat):
         while cursor.row < row:
             cursor.row, cursor.place = cursor.row + 1, next(cursor.places)
         return cursor.place if piece.start else f"{cursor.place} (row {row}, counting from 0)"
-
-
-def shown(value: object) -> str:
-    """A value for a message."""
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:50]}…"
