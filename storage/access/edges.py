@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...quantization.errors import ConfigError, DataError
-from ..base.columns import plain_array
 from ..errors import UnknownIdError
 from ..output.folder import Output
 from ..table.roles import Edges
@@ -41,7 +40,7 @@ def _endpoints(output: Output, name: str, ends: list[tuple[str, str]]) -> Iterat
     for batch in output.table(name).all_batches(list(dict(ends))):
         node_rows = []
         for column, table in ends:
-            ids = plain_array(batch.column(column))
+            ids = batch.column(column)
             try:
                 rows = stores[table].rows_of(ids, allow_unknown=True)
             except ConfigError as error:

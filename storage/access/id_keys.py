@@ -1,5 +1,6 @@
 """Converts ids to the int64 keys of the id index. An integer is its own key; a string's key is its hash."""
 
+import uuid
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 from ...quantization.errors import ConfigError
 from ...quantization.kernels.jit import frozen, kernel
 from ..base.columns import is_bytes, is_text, plain_array, plain_type
+from . import uuids
 
 _NO_OFFSETS, _NO_BYTES = frozen(np.zeros(0, np.int64)), frozen(np.zeros(0, np.uint8))
 
@@ -29,7 +31,7 @@ def is_string(kind: pa.DataType) -> bool:
 
 def keys_of(ids: pa.Array, kind: pa.DataType) -> Keys:
     """The keys of ids, for an id column of the type `kind`."""
-    ids = plain_array(ids)
+    ids = plain_array(uuids.as_stored(ids, kind))
     if pa.types.is_floating(ids.type):
         ids = pa.array(ids.to_numpy(zero_copy_only=False), from_pandas=True)  # NaN is null.
     if len(ids) > ids.null_count and is_string(ids.type) != is_string(kind):
@@ -54,17 +56,19 @@ def keys_of(ids: pa.Array, kind: pa.DataType) -> Keys:
 def as_ids(ids: Any) -> tuple[pa.Array, tuple[int, ...]]:
     """A caller's ids as a flat Arrow array, and their shape."""
     if isinstance(ids, pa.Array | pa.ChunkedArray):
-        return plain_array(ids), (len(ids),)
+        plain = plain_array(ids)
+        return plain.cast(pa.uuid()) if ids.type == pa.uuid() else plain, (len(ids),)
     # Python objects stay objects: NumPy would round large integers through float64 and cut a string's last NULs.
     array = np.asarray(ids) if hasattr(ids, "__array__") else np.asarray(ids, object)
     flat = array.reshape(-1)
     try:
         try:
-            converted = pa.array(flat)
+            first = next((value for value in flat if value is not None), None)
+            converted = uuids.from_objects(flat.tolist()) if isinstance(first, uuid.UUID) else pa.array(flat)
         except OverflowError:
             converted = pa.array(flat, pa.uint64())
     except (pa.ArrowException, OverflowError) as error:
-        raise ConfigError(f"ids must be all 64-bit integers or all strings: {error}") from None
+        raise ConfigError(f"ids must be all 64-bit integers, all strings or all UUIDs: {error}") from None
     if pa.types.is_boolean(converted.type) or (converted.type in (pa.float16(), pa.float32()) and len(converted)):
         raise ConfigError(f"ids must be integers or strings, not {converted.type}.")
     return converted, array.shape

@@ -355,7 +355,7 @@ class RowStore:
         """Look up row numbers by id.
 
         Args:
-            ids: Integers or strings, as an array of any shape or a list.
+            ids: Integers, strings or UUIDs, as an array of any shape or a list.
             duplicates: If the table repeats any id, "error" raises, and "latest" picks the last row with each id.
             allow_unknown: Return -1 for an unknown id instead of raising.
 

@@ -17,7 +17,7 @@ from support.jobs import pack
 from support.stores import gcs_server, make_bucket, pointing_at, s3_server, upload
 from support.training import ids_of
 
-pytestmark = pytest.mark.runners
+pytestmark = [pytest.mark.runners, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
 
 @pytest.fixture(scope="module", params=["gs", "s3"])
