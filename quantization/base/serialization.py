@@ -88,18 +88,19 @@ def _to_plain(value: Any) -> Any:
 def split_arrays(tree: Any) -> tuple[Any, dict[str, np.ndarray]]:
     """Replace each array by `{"$array": dotted path}`. Returns the JSON tree, and the arrays by path."""
     arrays: dict[str, np.ndarray] = {}
+    return _split(tree, (), arrays), arrays
 
-    def visit(node: Any, path: tuple[str, ...]) -> Any:
-        if isinstance(node, np.ndarray):
-            arrays[".".join(path)] = node
-            return {_ARRAY: ".".join(path)}
-        if isinstance(node, Mapping):
-            return {key: visit(item, (*path, key)) for key, item in node.items()}
-        if isinstance(node, list):
-            return [visit(item, (*path, str(index))) for index, item in enumerate(node)]
-        return node
 
-    return visit(tree, ()), arrays
+def _split(node: Any, path: tuple[str, ...], arrays: dict[str, np.ndarray]) -> Any:
+    """Not a closure: one that calls itself is a reference cycle, and would keep the arrays until a collection."""
+    if isinstance(node, np.ndarray):
+        arrays[".".join(path)] = node
+        return {_ARRAY: ".".join(path)}
+    if isinstance(node, Mapping):
+        return {key: _split(item, (*path, key), arrays) for key, item in node.items()}
+    if isinstance(node, list):
+        return [_split(item, (*path, str(index)), arrays) for index, item in enumerate(node)]
+    return node
 
 
 def join_arrays(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:

@@ -103,6 +103,14 @@ class Output:
         with self._parsing(relative), self._open(relative) as file:
             return read_summaries(file)
 
+    def arrow_table(self, relative: str) -> pa.Table:
+        """The Arrow IPC file at a relative path. A local one is mapped, so only what is used of it takes memory."""
+        if files.is_remote(self.folder):
+            return self.load(lambda content: pa.ipc.open_file(content).read_all(), relative)
+        self.check(relative)
+        with self._parsing(relative), pa.memory_map(self.path(relative)) as file:
+            return pa.ipc.open_file(file).read_all()
+
     def _open(self, relative: str) -> IO[bytes]:
         """A local file is read twice, to save memory. A remote one is fetched once."""
         if files.is_remote(self.folder):
@@ -201,8 +209,8 @@ class OutputTable:
         if (path := self.entry.class_means) is None:
             return None
         try:
-            return self.output.load(lambda content: pa.ipc.open_file(content).read_all(), path)
-        except ManifestError:
+            return self.output.arrow_table(path)
+        except (ManifestError, FileNotFoundError):
             if not (self.output.is_superseded(path) and (classes := self.statistics().classes)):
                 raise
         return pa.Table.from_batches(class_batches(classes))

@@ -1,7 +1,9 @@
 """The stored form of statistics."""
 
+import gc
 import io
 import json
+import weakref
 import zipfile
 
 import numpy as np
@@ -76,6 +78,18 @@ def test_sketches_take_under_a_fifth_of_their_plain_size(rows):
 def test_a_sample_of_every_row_takes_the_place_of_the_sketches():
     x = normal(1500, 32)
     assert stored_size(gather(x)) < x.nbytes + 16 * len(x)
+
+
+def test_written_statistics_are_freed_without_the_garbage_collector():
+    statistics = gather(normal(9, 4))
+    rows = weakref.ref(statistics.parts["sample"].rows)
+    gc.disable()
+    try:
+        written(statistics)
+        del statistics
+        assert rows() is None
+    finally:
+        gc.enable()
 
 
 def test_a_reader_of_plain_files_refuses_and_says_to_upgrade():
