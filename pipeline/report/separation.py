@@ -52,6 +52,7 @@ def separation(fit: Fit, statistics: Statistics) -> dict[str, Any] | None:
         "after": None,
         "kept": None,
         "kept_by_feature": None,
+        "refusal": damage.classes.refusal if damage and damage.classes else "",
     }
     if damage and damage.classes and damage.classes.labels == classes.labels:
         after = _CentredMeans(damage.classes, classes, scale)

@@ -35,7 +35,8 @@ def test_the_figures_are_those_of_the_decoded_rows(tmp_path):
     x, got = np.stack(table["emb"].to_numpy(zero_copy_only=False)), decoded[:, 4:]
     cosine = np.mean(1 - (x * got).sum(1) / np.linalg.norm(x, axis=1) / np.linalg.norm(got, axis=1))
     assert f"Cosine error {cosine:.3g}" in prose(page)
-    assert "96.0 kB → 8.0 kB" in prose(page)
+    codec_bytes = sum(path.stat().st_size for path in output.glob("jobs/*/0/fit-*/fit.*"))
+    assert f"96.0 kB → {(8000 + codec_bytes) / 1000:.1f} kB with the codec" in prose(page)
 
 
 @pytest.mark.parametrize(

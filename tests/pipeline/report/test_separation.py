@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from featpack.quantization.quality import damage
 from featpack.storage import RowStore
 from support.data import normal
 from support.report import by_name, packed, prose, report
@@ -33,3 +34,10 @@ def test_equal_class_means_have_no_separation_to_keep(tmp_path):
     table = {"label": LABEL, "same": np.repeat(NOISE[:2000], 2), "apart": NOISE + LABEL}
     rows = by_name(report(packed(tmp_path, table, label="label")))
     assert rows["same"]["kept"] is None and rows["apart"]["kept"] == pytest.approx(1, abs=0.01)
+
+
+def test_the_page_says_when_there_are_too_many_classes_to_measure_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(damage, "_MAX_CLASS_CELLS", 3)
+    page = report(packed(tmp_path, {"label": np.arange(4000) % 4, "a": NOISE + LABEL}, label="label"))
+    assert by_name(page)["a"]["kept"] is None and "The classes explain" in prose(page)
+    assert "separation kept were not measured for this label: it has too many classes (over 3," in prose(page)
