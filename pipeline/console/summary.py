@@ -73,7 +73,7 @@ def sample_notice(rows: int, remedy: str = "pack with --lean") -> str:
     )
 
 
-def size_ratio(before: int, after: int) -> str:
+def _size_ratio(before: int, after: int) -> str:
     """How much smaller, or larger, one size is than the other."""
     return f"{before / after:.1f} times smaller" if before >= after else f"{after / max(before, 1):.1f} times larger"
 
@@ -81,7 +81,7 @@ def size_ratio(before: int, after: int) -> str:
 def _describe_features(table: dict[str, Any]) -> str:
     before, packed, codec = table["float32_bytes"], table["packed_bytes"], table["codec_bytes"]
     text = f"{decimal(before)} as float32 -> {decimal(packed)} ({table['bytes_per_row']:,} bytes a row)"
-    return f"{text} + a codec of {decimal(codec)}" + (f", {size_ratio(before, packed + codec)}" if before else "")
+    return f"{text} + a codec of {decimal(codec)}" + (f", {_size_ratio(before, packed + codec)}" if before else "")
 
 
 def _describe_files(table: dict[str, Any]) -> str:

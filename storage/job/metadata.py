@@ -7,12 +7,10 @@ from ...quantization.statistics.table import Statistics
 from ..filesystems import files
 from ..output import lean
 from ..output.class_means import write_class_means
-from ..output.folder import OutputTable
-from ..output.manifest import TableEntry
 from ..output.quality import Quality
 from ..output.summaries import write_summaries
 from ..table.roles import TableSpec
-from .folder import JobFile, JobFolder, new_attempt
+from .folder import JobFile, JobFolder
 
 
 class MetadataWriter:
@@ -75,20 +73,3 @@ class MetadataWriter:
         with files.filesystem(self._folder.output).create(self._folder.path(path := self._name(file))) as sink:
             write(sink)
         return path
-
-
-def strip_table(table: OutputTable, folder: JobFolder, index: int) -> tuple[TableEntry, dict[str, str]]:
-    """The entry that an existing table would have under `--lean`, and the checksums of its new files.
-
-    Those are written to `folder`, as its table `index`. Nothing is removed: once the entry is committed, the statistics
-    and the rejected rows are no longer listed, and `clean` removes them.
-    """
-    entry, checksums, qualities = table.entry.model_copy(deep=True), dict[str, str](), []
-    for run in entry.runs or [None]:
-        writer, quality = MetadataWriter(folder, index, new_attempt()), lean.without_values(table.read_quality(run))
-        saved = writer.lean_run(quality)
-        checksums |= writer.checksums
-        if run:
-            qualities.append((run.model_copy(update=saved | {"rejects": []}), quality))
-    saved |= writer.lean_table(lean.pooled_runs(table.fit().layout, qualities) if len(qualities) > 1 else None)
-    return entry.model_copy(update=saved | {"runs": [run for run, _ in qualities]}), checksums | writer.checksums

@@ -146,6 +146,6 @@ def test_the_demo_reads_back_through_torch(capsys):
     assert "FeatureStore" in outcome.out
     rows = [line.split() for line in outcome.out.splitlines()[-4:]]
     assert [(row[0], row[1]) for row in rows] == [("8", "67"), ("4", "34"), ("2", "18"), ("1", "10")]
-    errors = [float(row[3]) for row in rows]
+    errors = [float(row[-1]) for row in rows]
     assert errors == sorted(errors)
     assert errors[0] < 1e-3

@@ -15,6 +15,7 @@ from featpack.storage import ManifestError, Output
 from featpack.storage.job import commit
 from featpack.transforms import job, scan, write
 from support.data import ROOT
+from support.disk import scratch_files
 from support.operations import SHARDS, assert_holds, before_call, count_calls, day, featpack, pack, save, words
 
 OLD, NEW = day(1), day(2, rows=4000)
@@ -40,7 +41,7 @@ def killed(point, arguments):
 def assert_clean_leaves_only_the_output(output):
     featpack("clean", output, "--older-than", "0")
     left = {str(path.relative_to(output)) for path in output.rglob("*") if path.is_file() and path.suffix != ".lock"}
-    others = {Path(path).name for path in left - commit.listed_paths(Output(output).manifest) if ".cache" not in path}
+    others = {Path(path).name for path in left - Output(output).manifest.listed_paths() if ".cache" not in path}
     assert others <= {"manifest.json", "plan.json", "state.json", "fitted.json", "result.json"}
 
 
@@ -56,6 +57,7 @@ def test_the_driver_is_killed(source, output, monkeypatch, point, rescanned, rep
     scanned, packed = count_calls(monkeypatch, scan.ScanUnit, "work"), count_calls(monkeypatch, write, "_pack")
     pack(source, output, "--overwrite")
     assert (len(scanned), len(packed)) == (rescanned, repacked)
+    assert scratch_files(output, Output(output).manifest.job) == set()
     assert_clean_leaves_only_the_output(output)
     assert_holds(output, NEW)
 
@@ -125,9 +127,10 @@ def twice_at_once(monkeypatch, owner, name, meeting):
 def test_every_unit_and_the_commit_run_twice_at_once(source, output, monkeypatch, shard_format):
     twice_at_once(monkeypatch, write.WriteUnit, "work", (write, "_pack"))
     twice_at_once(monkeypatch, job, "commit", (commit, "_manifest"))
+    packed = count_calls(monkeypatch, write, "_pack")
     result = pack(source, output, "--overwrite", "--format", shard_format)
-    shards = [path for path in output.rglob("part-*") if result["job"] in str(path) and path.suffix != ".npz"]
-    assert len(shards) == 2 * SHARDS
+    assert len(packed) == 2 * SHARDS
+    assert scratch_files(output, result["job"]) == set()
     assert [feature["count"] for feature in result["features"]] == [len(NEW)] * 3
     assert_clean_leaves_only_the_output(output)
     assert_holds(output, NEW)
