@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from featpack.pipeline.cli import run_command
 from support.runners.harness import OUTAGE, UNITS, assert_gone, assert_same_output, job_words, receipts
 
 pytestmark = pytest.mark.runners
@@ -31,6 +32,14 @@ def test_gives_the_local_rows_with_several_workers(engine, start, source, output
     assert "Pass 1: statistics 100%" in command.log
     assert "Pass 2: packing 100%" in command.log
     assert all(line.startswith("Pass ") for line in command.log.splitlines()), command.log
+
+
+@pytest.mark.parametrize("engine", ENGINES[1:], indirect=True)
+def test_a_sampled_fit_gives_the_local_rows(engine, start, source, output, tmp_path):
+    local = tmp_path / "local"
+    assert run_command([*job_words(source, local), "--fit-rows=6000", "--workers=1"]) == 0
+    assert start(engine, *job_words(source, output), "--fit-rows=6000").finish()["fit_rows"] == 6000
+    assert_same_output(output, local)
 
 
 @pytest.mark.parametrize("engine", ENGINES[1:], indirect=True)
