@@ -4,10 +4,13 @@ import ctypes
 import itertools
 import math
 import mmap
+import multiprocessing
 import os
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +18,18 @@ from unittest import mock
 
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+from torch.utils.data import DataLoader
 
+from featpack.pipeline import Config, run
 from featpack.quantization.kernels.jit import frozen
-from featpack.reader import FeatureStore, PackedDataset
-from featpack.storage import RowStore
+from featpack.reader import FeatureStore, PackedDataset, PackedGraph, SubgraphCollator
+from featpack.storage import Output, RowStore
+from featpack.storage.access import mapping
+from featpack.storage.filesystems.files import filesystem
 
+from .inputs import dataset, sparse_ids
 from .measure import Figure, race
 from .outputs import WIDTH, stored
 
@@ -47,7 +57,7 @@ def evict(folder: Path) -> None:
         if f"{folder.resolve()}/" in line:
             start, stop = (int(address, 16) for address in line.split()[0].split("-"))
             _madvise(start, stop - start, mmap.MADV_DONTNEED)
-    for path in folder.glob("*.arrow"):
+    for path in folder.rglob("*.arrow"):
         with path.open("rb") as file:
             os.fdatasync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -151,11 +161,11 @@ def _warm(store: RowStore, plain: _PlainMapping, repeats: int) -> Iterator[Figur
 
 def _epoch(folder: Path, cache_bytes: float, steps: int | None = None, pause: float = 0, **options: Any) -> Reading:
     """Whenever `cache_bytes` have been read the store is evicted, so that the page cache never holds more of it."""
-    dataset, seconds = PackedDataset(folder, **options), 0.0
+    batches, seconds = PackedDataset(folder, **options), 0.0
     evict(folder)
     before = evicted_at = _disk_bytes()
     start = time.perf_counter()
-    for step, _ in enumerate(itertools.islice(dataset, steps)):
+    for step, _ in enumerate(itertools.islice(batches, steps)):
         if pause:
             time.sleep(pause)
         if step % 4 == 0 and _disk_bytes() - evicted_at > cache_bytes:
@@ -170,11 +180,29 @@ def cold_epochs(rows: int, repeats: int) -> Iterator[Figure]:
     size = sum(path.stat().st_size for path in folder.glob("*.arrow"))
     _epoch(folder, size, 20)  # Loads the kernels.
     fits = _epoch(folder, 2 * size)
-    for stream in (False, True, "shards"):
+    for stream in (False, True):
         held = _epoch(folder, size / 4, stream=stream, buffer_bytes=size // 8)
         what = f"Time of an epoch with `stream={stream!r}` and a quarter cached, over a mapped one with room for all"
         yield Figure(what, held.seconds / fits.seconds, "", f"{held}, against {fits}")
+    yield _streamed_bytes(folder, size)
     yield _fetching_ahead(_large_store(rows), repeats)
+    yield from _cold_graphs(rows, repeats)
+    yield from _streamed_copies(rows)
+
+
+def _streamed_bytes(folder: Path, size: int) -> Figure:
+    """The store is evicted after each buffer, so that the page cache never holds more than one."""
+    batches = PackedDataset(folder, stream=True, buffer_bytes=size // 8)
+    buffered_steps = batches.state_dict()["buffered_steps"]
+
+    def epoch() -> None:
+        for step, _ in enumerate(batches, start=1):
+            if step % buffered_steps == 0:
+                evict(folder)
+
+    read = _cold(folder, epoch).megabytes
+    what = "Bytes read by a streamed epoch with one buffer cached, over the store's size"
+    return Figure(what, read * 1e6 / size, "<= 1.2", f"{read:.0f} MB, against {size / 1e6:.0f} MB")
 
 
 def _fetching_ahead(folder: Path, repeats: int) -> Figure:
@@ -187,3 +215,58 @@ def _fetching_ahead(folder: Path, repeats: int) -> Figure:
     own, other = statistics.median(ahead), statistics.median(without)
     what = "Time of 200 cold steps on the larger store, with a model that takes 5 ms, over that with no fetching ahead"
     return Figure(what, own / other, "", f"{own:.2f} s, against {other:.2f} s")
+
+
+def _streamed_copies(rows: int) -> Iterator[Figure]:
+    """Local Parquet shards take the same path through the cache as those on an object store."""
+    with tempfile.TemporaryDirectory(dir=(source := dataset("vector", rows)).parent) as scratch:
+        folder, cache = Path(scratch, "out"), Path(scratch, "cache")
+        run(Config(input=source, output=folder, id="id", bits=4, format="parquet", num_shards=256, workers=2))
+        size = sum(shard.bytes for shard in Output(folder).table().entry.shards)
+        for workers in (1, 4):
+            with mock.patch.dict(os.environ, FEATPACK_CACHE=str(cache / str(workers))):
+                fetched, peak = _stream(folder, cache / str(workers), workers, size // 64)
+            what = f"Bytes of shards fetched by a streamed epoch with `num_workers={workers}`, over their size"
+            yield Figure(what, fetched / size, "<= 1.1", f"{fetched / 1e6:.0f} MB, against {size / 1e6:.0f} MB")
+        yield Figure(
+            "Peak bytes of copies in that epoch, over the shards' size", peak / size, "", f"{peak / 1e6:.0f} MB"
+        )
+
+
+def _stream(folder: Path, cache: Path, workers: int, buffer_bytes: int) -> tuple[int, int]:
+    """The bytes of the shards that all workers copied in an epoch, and the most that the cache held."""
+    fetched, copy, peak = multiprocessing.Value("q"), mapping._copy, 0
+
+    def counted(table: Any, shard: Any, path: Path) -> None:
+        with fetched.get_lock():
+            fetched.value += shard.bytes
+        copy(table, shard, path)
+
+    with mock.patch.object(mapping, "_copy", counted), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        batches = PackedDataset(folder, 4096, buffer_bytes=buffer_bytes)
+        for _ in DataLoader(batches, batch_size=None, num_workers=workers, multiprocessing_context="fork"):
+            peak = max(peak, sum(file.size for file in filesystem(str(cache)).walk(str(cache))))
+    return fetched.value, peak
+
+
+def _cold_graphs(rows: int, repeats: int) -> Iterator[Figure]:
+    steps, roots, degree = 30, 128, 10
+    with tempfile.TemporaryDirectory(dir=(source := dataset("vector", rows)).parent) as scratch:
+        folder, ids, rng = Path(scratch, "out"), sparse_ids(0, rows), np.random.default_rng(0)
+        targets = np.repeat(ids[: steps * roots], degree)
+        pq.write_table(pa.table({"src": rng.choice(ids, len(targets)), "dst": targets}), f"{scratch}/edges.parquet")
+        nodes, edges = {"input": source, "id": "id"}, {"input": f"{scratch}/edges.parquet", "src": "src", "dst": "dst"}
+        run(Config(tables={"nodes": nodes, "edges": edges}, output=folder, workers=2))
+        collate = SubgraphCollator(graph := PackedGraph(folder), hops=1)
+        samples = graph.edge_index()[1, ::degree].split(roots)
+        loops = {"ahead": lambda: _train(collate.fetch_ahead(samples)), "plain": lambda: _train(map(collate, samples))}
+        loops["ahead"]()  # Loads the kernels.
+        cost = _race_cold(folder, loops, repeats)
+    what = f"Time of {steps} cold graph batches with `fetch_ahead` and a model that takes 20 ms, over that without"
+    yield Figure(what, cost["ahead"].seconds / cost["plain"].seconds, "", f"{cost['ahead']}, against {cost['plain']}")
+
+
+def _train(batches: Iterable[object]) -> None:
+    for _ in batches:
+        time.sleep(0.02)

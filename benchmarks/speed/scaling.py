@@ -1,7 +1,9 @@
 """How the CPU time of reading grows with the number of shards and ids."""
 
+import multiprocessing
 import shutil
 import time
+import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, cycle, pairwise
@@ -67,6 +69,42 @@ def _as_runs(folder: Path, *shard_counts: int) -> RowStore:
     return RowStore(output)
 
 
+def _index_peak_bytes(folder: Path) -> int:
+    """What NumPy and the kernels allocate. Mapped files are left out, since the kernel can evict them."""
+    shutil.rmtree(folder / ".cache", ignore_errors=True)
+    tracemalloc.start()
+    _build_index(folder)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
+
+
+def _index_seconds(folder: Path, count: int) -> float:
+    """The time until `count` processes that start together all have the index."""
+    shutil.rmtree(folder / ".cache", ignore_errors=True)
+    processes = [multiprocessing.get_context("fork").Process(target=_build_index, args=(folder,)) for _ in range(count)]
+    start = time.perf_counter()
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert not any(process.exitcode for process in processes)
+    return time.perf_counter() - start
+
+
+def _index_building(rows: int, repeats: int) -> Iterator[Figure]:
+    shard_rows = rows // 10
+    small, large = (stored(shards, shard_rows) for shards in (ID_SHARDS // 10, ID_SHARDS))
+    count = ID_SHARDS * shard_rows
+    _index_peak_bytes(small)  # Loads the kernels.
+    few, many = map(_index_peak_bytes, (small, large))
+    size = sum(path.stat().st_size for path in large.glob(".cache/*.ids"))
+    detail = f"{many / 1e6:.0f} MB, against {few / 1e6:.0f} MB; the index has {size / 1e6:,.0f} MB"
+    yield Figure(f"Peak memory to index {count:,} integer ids over {count // 10:,}", many / few, "<= 1.2", detail)
+    one, two = (min(_index_seconds(large, processes) for _ in range(repeats)) for processes in (1, 2))
+    yield Figure("Time for two processes to index them over one", two / one, "", f"{two:.2f} s, against {one:.2f} s")
+
+
 def many_ids(rows: int, repeats: int) -> Iterator[Figure]:
     shard_rows = rows // 40
     count = ID_SHARDS * shard_rows
@@ -98,3 +136,4 @@ def many_ids(rows: int, repeats: int) -> Iterator[Figure]:
     opening = _cpu_seconds(_build_index, folder)
     size = sum(path.stat().st_size for path in folder.glob(".cache/*"))
     yield Figure(f"Bytes of index for {count // 10:,} consecutive ids", size, "<= 0", f"{opening:.3f} s to open")
+    yield from _index_building(rows, repeats)
