@@ -27,7 +27,7 @@ def print_plan(result: dict[str, Any]) -> None:
     for name, table in result["tables"].items():
         _print_table(f"Table {name}: " if len(result["tables"]) > 1 else "", table)
         print()
-    _say("* No other setting is as small and has less error on new rows.")
+    _say("* No other setting has rows as small and less error on new rows.")
     _say("Errors are squared errors over variance. Sizes count the codec, but not the columns that pass through.")
     if result["folder_bytes"]:
         _say(f"The folder that this plan saved takes {decimal(result['folder_bytes'])}.")
