@@ -33,6 +33,10 @@ class DuplicateIdError(DataError):
     """Several rows have one id."""
 
 
+class BrokenLinkError(DataError, FileNotFoundError):
+    """A symbolic link points to nothing."""
+
+
 class StoreError(FeatpackError):
     """An object store failed a request. Not an `OSError`, which readers take for a damaged file."""
 

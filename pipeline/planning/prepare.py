@@ -1,6 +1,7 @@
 """Before the job: pin the input, settle each table's columns, and save the plan."""
 
 import json
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -25,10 +26,10 @@ from ...storage.output.gates import limits_by_feature
 from ...storage.output.gigl import Sample, has_gigl_layout, loader_warnings
 from ...storage.output.manifest import MANIFEST, fit_arrays_path
 from ...storage.output.shards import shard_format
-from ...storage.sources import InputOptions, Piece, Roles, Source, open_source
+from ...storage.sources import InputOptions, Piece, Roles, Source, Survey, open_source
 from ...storage.sources.options import Patterns
 from ...storage.sources.reshape import bfloat16_patterns
-from ...storage.table.roles import TableSpec, resolve
+from ...storage.table.roles import TableSpec, resolve, unread_vector_note
 from ..config.job import Config, TableConfig
 from .partition import plan_units
 from .reuse import ReusedFit, conform, inherit, reused_fit
@@ -73,6 +74,8 @@ def prepare(config: Config, workers: int, pack: bool, collect: FitOptions | None
     Without `pack` the job only fits. `collect` names a scheme whose statistics pass 1 gathers in place of the table's.
     Raises `ConfigError` or `DataError`, before anything is written.
     """
+    if platform.system() == "Windows":
+        raise ConfigError("featpack does not run on Windows. It supports Linux, so use WSL 2 or a container.")
     if config.output is None:
         raise ConfigError("--output is required.")
     if config.append and not pack:
@@ -255,10 +258,10 @@ def _plan_table(
             if all(piece.rows == 0 for piece in survey.pieces):
                 raise no_rows(source)
             sample = partial(_sample, source, survey.pieces)
-            spec = _resolve_columns(table, survey.schema, sample)
+            spec = _resolve_columns(table, survey, sample)
             spec.needs_sample = not pack and config.max_error is not None
             notes += survey.notes + source.check_duplicates(survey, {} if job.allow_duplicates else table.other_runs)
-            notes += _option_warnings(table, spec, sample)
+            notes += [*_vector_warnings(survey, spec, reused), *_option_warnings(table, spec, sample)]
             units = plan_units(index, source, survey.pieces, spec.layout.width, workers, config.num_shards)
             if config.fit_rows and pack and not reused:  # Otherwise the input is read only once as it is.
                 add_sample(units, source, survey.pieces, spec.layout.width, config.fit_rows, workers)
@@ -289,14 +292,20 @@ def _plan_table(
     return plan, units
 
 
-def _resolve_columns(table: _Table, schema: pa.Schema, sample: Sample) -> TableSpec:
+def _resolve_columns(table: _Table, survey: Survey[Any], sample: Sample) -> TableSpec:
     config, fit = table.config, table.reused.fit if table.reused else None
     options = fit.fit_options if fit else config.subset(FitOptions)
-    spec = resolve(schema, config, options, sample, fit, table.source.options)
+    spec = resolve(survey.schema, config, options, sample, fit, table.source.options, survey.unread_vectors)
     if fit and table.existing:
         spec = conform(spec, fit, table.existing)
     shard_format(config.format).check(pa.schema([spec.input_schema.field(name) for name in spec.passed]))
     return spec
+
+
+def _vector_warnings(survey: Survey[Any], spec: TableSpec, reused: ReusedFit | None) -> Iterator[str]:
+    features = [*spec.layout.spans, *(name for name, problem in survey.unread_vectors.items() if not problem)]
+    for name, problem in survey.unread_vectors.items():
+        yield unread_vector_note(survey.schema.field(name), problem, None if reused else features)
 
 
 def _option_warnings(table: _Table, spec: TableSpec, sample: Sample) -> Iterator[str]:

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
-from signal import SIGKILL
 
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
@@ -39,4 +39,4 @@ def run_locally(job: Job, target: Target, verbose: bool) -> None:
             runner.wait()
         finally:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(runner.pid, SIGKILL)
+                os.killpg(runner.pid, signal.SIGKILL)

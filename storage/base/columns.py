@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from ...quantization.statistics.classes import Labels
 
 _TYPES = pa.types
+_VIEWED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -33,7 +34,9 @@ def plain_array(array: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(array, pa.ExtensionArray):
         return plain_array(array.storage)
     if isinstance(array, pa.DictionaryArray):
-        return plain_array(array.dictionary_decode())
+        values = array.dictionary  # Arrow cannot take from views.
+        values = values.cast(_VIEWED[values.type]) if values.type in (pa.string_view(), pa.binary_view()) else values
+        return plain_array(values.take(array.indices))
     if isinstance(array, pa.RunEndEncodedArray):
         return plain_array(pc.run_end_decode(array))
     return map_items(array, plain_array) if isinstance(array, pa.ListViewArray | pa.LargeListViewArray) else array

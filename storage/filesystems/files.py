@@ -18,7 +18,7 @@ import pyarrow as pa
 import xxhash
 
 from ...quantization.errors import ConfigError
-from ..errors import AccessDeniedError
+from ..errors import AccessDeniedError, BrokenLinkError
 
 TEMPORARY_NAME = r"\.[0-9a-f]{12}\.tmp"
 """The pattern of the name under which a local file is written before it is renamed."""
@@ -132,8 +132,8 @@ class LocalFileSystem(FileSystem):
             for path in (f"{parent}/{name}" for name in names):
                 if found := self.stat(path):
                     yield found
-                elif os.path.islink(path):
-                    raise FileNotFoundError(f"{path} is a link to nothing")
+                else:
+                    check_link(path)
 
     def delete(self, path: str) -> None:
         Path(path).unlink(missing_ok=True)
@@ -154,6 +154,14 @@ class LocalFileSystem(FileSystem):
 
 
 _LOCAL = LocalFileSystem()
+
+
+def check_link(path: str) -> None:
+    """Raise `BrokenLinkError` if a local path, or a folder above it, is a symbolic link to nothing."""
+    for link in () if is_remote(path) else (Path(path), *Path(path).parents):
+        if os.path.islink(link) and not os.path.exists(link):
+            target = os.readlink(link)
+            raise BrokenLinkError(f"{link} is a link to {target}, which is absent. Restore it, or remove the link.")
 
 
 def lock_path(path: str) -> str:

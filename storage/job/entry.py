@@ -143,7 +143,10 @@ class EntryWriter:
         packed = sum(receipt.shard.rows for receipt in receipts) * self._fit.codec.bytes_per_row
         if passed > packed > 0 and not self._fit.sparse:
             text = f"The columns passed through ({listing(table.spec.passed)}) outweigh the packed features"
-            notes.append(("passed", f"{text}, {passed / packed:.1f} to 1. Leave out what you do not need with --drop."))
+            advice = "Leave out what you do not need with --drop."
+            if vectors := [name for name in table.spec.unpacked_vectors if name in table.spec.passed]:
+                advice = f"The vectors in {listing(vectors)} are packed only as features."
+            notes.append(("passed", f"{text}, {passed / packed:.1f} to 1. {advice}"))
         return notes
 
     def _run(self, rejects: str | None, saved: dict[str, Any]) -> Run:

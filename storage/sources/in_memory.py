@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from ...quantization.errors import DataError
-from ..base.columns import is_bytes, is_vector, item_type, map_items, plain_array, plain_type
+from ..base.columns import is_bytes, is_text, is_vector, item_type, map_items, plain_array, plain_type
+from .hidden_vectors import matrix_item
 from .options import InputOptions, Roles
 from .reshape import Conformer, logical_schema
 from .source import Batch
@@ -22,14 +23,20 @@ def conform_batch(
 ) -> pa.RecordBatch:
     """Reshape a batch as the job's readers do a file's.
 
-    Struct fields get their dotted names, Spark vectors become lists, of the given `widths` where known, and the
-    columns that `bfloat16` or `roles.fitted_bfloat16` names become float32.
+    Struct fields get their dotted names, and Spark vectors become lists, of the given `widths` where known. So do
+    named features that are matrices or vectors in text. The columns that `bfloat16` or `roles.fitted_bfloat16` names
+    become float32.
     """
     if any(pa.types.is_struct(plain_type(kind)) for kind in data.schema.types):
         structs = [
             plain_array(array) if pa.types.is_struct(plain_type(array.type)) else array for array in data.columns
         ]
         data = _reshaped(pa.record_batch(structs, data.schema.names), InputOptions(), roles, widths)
+    for index, field in enumerate(data.schema):
+        item = pa.float64() if is_text(item_type(field.type)) and widths.get(field.name, 1) > 1 else None
+        if (item := item or matrix_item(field.type)) is not None and roles.names_feature(field.name):
+            vectors = _conformed(data, pa.schema({field.name: pa.list_(item)}), InputOptions())
+            data = data.set_column(index, field.name, vectors.column(0))
     if bfloat16 or roles.fitted_bfloat16:
         for index, field in enumerate(data.schema):
             if field.name in roles.fitted_bfloat16 and item_type(field.type) in _WIDENED_BITS:
@@ -43,7 +50,11 @@ def _reshaped(data: pa.RecordBatch, options: InputOptions, roles: Roles, widths:
         vectors = Conformer(pa.schema([column]), options, {})(Batch(data)).data.column(0)
         return widths.get(column.name) or int(vector_sizes(vectors).max(initial=0))
 
-    batch = Conformer(logical_schema(data.schema, options, roles, spark_width), options, {})(Batch(data))
+    return _conformed(data, logical_schema(data.schema, options, roles, spark_width), options)
+
+
+def _conformed(data: pa.RecordBatch, schema: pa.Schema, options: InputOptions) -> pa.RecordBatch:
+    batch = Conformer(schema, options, {})(Batch(data))
     if batch.problems:
         raise min(batch.problems, key=lambda problem: problem.row)
     return batch.data

@@ -18,7 +18,8 @@ MATRIX = "x"
 SIDE_FILE_OPTIONS = ("id_file", "label_file")
 
 _ALIASES = {"feather": "arrow", "ipc": "arrow", "json": "jsonl", "ndjson": "jsonl", "numpy": "npy", "raw": "binary"}
-FormatName = Literal["parquet", "arrow", "tfrecord", "npy", "npz", "binary", "csv", "tsv", "jsonl"]
+VectorFormatName = Literal["fvecs", "ivecs", "bvecs", "fbin", "f16bin", "ibin", "u8bin", "i8bin"]
+FormatName = Literal["parquet", "arrow", "tfrecord", "npy", "npz", "binary", "csv", "tsv", "jsonl", VectorFormatName]
 
 
 def _format_name(value: Any) -> Any:
@@ -84,7 +85,7 @@ class InputOptions(Options):
     dtype: str | None = None
     """Headerless binary: the type of the values, such as float32, bfloat16 or >f8."""
     width: int | None = Field(default=None, ge=1)
-    """Headerless binary: the values in a row."""
+    """Headerless binary, and NumPy arrays of one dimension: the values in a row."""
     member: str | None = None
     """The array of an .npz file that holds the features, if it has several matrices."""
     bfloat16: Names = Field(default_factory=list)
@@ -107,12 +108,6 @@ class InputOptions(Options):
     def side_files(self) -> dict[str, str]:
         """Those of `id_file` and `label_file` that are set, under "id" and "label"."""
         return {role: path for role, path in (("id", self.id_file), ("label", self.label_file)) if path}
-
-    @model_validator(mode="after")
-    def _check_binary(self) -> Self:
-        if self.width and not self.dtype:
-            raise ValueError("headerless binary input needs --dtype as well as --width, such as --dtype float32")
-        return self
 
     @model_validator(mode="after")
     def _check_text(self) -> Self:

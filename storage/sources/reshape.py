@@ -8,10 +8,12 @@ import pyarrow.compute as pc
 from ...quantization.base.layout import match_names
 from ...quantization.errors import BadValueError, ConfigError, DataError
 from ..base.batches import record_batch
-from ..base.columns import is_fractional, is_vector, item_type, map_items, plain_array
+from ..base.columns import is_fractional, is_numeric, is_text, is_vector, item_type, map_items, plain_array
+from .hidden_vectors import flatten_matrices, matrix_item
 from .options import MATRIX, InputOptions, Patterns, Roles
 from .source import Batch
 from .spark import densify, is_spark_vector
+from .text_vectors import as_cells, parse_vectors
 from .unify import check_distinct
 
 _HALVES = (pa.uint16(), pa.int16(), pa.binary(2))
@@ -33,7 +35,7 @@ def _expanded(name: str, kind: pa.DataType, roles: Roles) -> Iterator[tuple[str,
     elif name not in roles.as_dropped and any(
         leaf in roles.as_used
         or leaf in roles.as_dropped
-        or (roles.allows_feature(leaf) and (is_fractional(held) or is_spark_vector(held)))
+        or (roles.allows_feature(leaf) and (is_fractional(matrix_item(held) or held) or is_spark_vector(held)))
         for leaf, held in _leaves(name, kind)
     ):
         for field in kind:
@@ -117,6 +119,7 @@ class Conformer:
         self._schema, self._constants = schema, constants
         self._columns = list(zip(schema.names, schema.types, strict=True))
         self._bfloat16 = Patterns(*bfloat16_patterns(options))
+        self._decimal_comma = options.decimal == ","
 
     def __call__(self, batch: Batch) -> Batch:
         data = batch.data
@@ -134,6 +137,11 @@ class Conformer:
     def _converted(self, name: str, array: pa.Array, kind: pa.DataType, problems: list[BadValueError]) -> pa.Array:
         if is_spark_vector(array.type) and is_vector(kind):
             array = densify(array, name, getattr(kind, "list_size", None), problems)
+        elif is_vector(kind) and is_numeric(kind) and matrix_item(array.type) is not None:
+            array = flatten_matrices(array, name, problems)
+        elif is_vector(kind) and is_fractional(kind) and is_text(item_type(array.type)):
+            array, faults = parse_vectors(as_cells(array), self._decimal_comma)
+            problems.extend(BadValueError(row, name, fault) for row, fault in faults)
         elif name in self._bfloat16 and item_type(array.type) in _HALVES:
             array = _from_bfloat16(plain_array(array))
         try:

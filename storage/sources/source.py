@@ -79,6 +79,11 @@ class Survey(Generic[AnyFragment]):
     pieces: list[Piece[AnyFragment]]
     notes: list[str] = field(default_factory=list)
     """Warnings for the user."""
+    unread_vectors: dict[str, str] = field(default_factory=dict)
+    """The columns that look like vectors but are not read as such, each with what keeps it from being one.
+
+    That is empty where naming the column as a feature is enough.
+    """
 
 
 class Source(Protocol[AnyFragment]):

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..base.batches import shown
-from ..base.columns import is_vector
+from ..base.columns import is_vector, map_items, plain_array
 
 _FLOAT = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)"
 _NUMBER = rf"({_FLOAT}|null|none|na)"
@@ -68,8 +68,9 @@ def split_vectors(cells: pa.Array, decimal_comma: bool) -> tuple[pa.ListArray, F
 
 def as_cells(array: pa.Array) -> pa.Array:
     """A column of text, or of lists of text, as trimmed cells. An empty one is null."""
+    array = plain_array(array)
     if is_vector(array.type):
-        joined = pc.binary_join(array.cast(pa.list_(pa.string())), ", ")
+        joined = pc.binary_join(map_items(array, lambda items: as_cells(items).fill_null("nan")), ", ")
         return pc.binary_join_element_wise("[", joined, "]", "")
     cells = pc.ascii_trim_whitespace(array.cast(pa.string()))
     return pc.if_else(matches(cells, "|nan|null|none|na"), None, cells)
@@ -94,12 +95,10 @@ def parse_vectors(cells: pa.Array, decimal_comma: bool = False) -> tuple[pa.List
 def _fault_tests(cells: pa.Array) -> dict[str, np.ndarray]:
     bracketed, is_open = matches(cells, rf"(?s){_OPENING}.*[])}}]"), _holds(cells, rf"^{_OPENING}")
     bare = ~is_open & _holds(cells, r"[\s,;|]")
+    is_valid, is_cut = cells.is_valid().to_numpy(zero_copy_only=False), _holds(cells, r"\.\.\.")
+    is_sparse = matches(cells, _SPARSE)
     return {
-        "is not a vector such as [1, 2].": ~(bracketed | bare) & cells.is_valid().to_numpy(zero_copy_only=False),
-        "lost values when it was printed. Write the column again from lists, as tolist() gives them.": _holds(
-            cells, r"\.\.\."
-        ),
-        "is a sparse vector. Write it in full, or as lists of indices and values for --sparse.": matches(
-            cells, _SPARSE
-        ),
+        "is not a vector such as [1, 2].": is_valid & ~(bracketed | bare),
+        "lost values when it was printed. Write the column again from lists, as tolist() gives them.": is_cut,
+        "is a sparse vector. Write it in full, or as lists of indices and values for --sparse.": is_sparse,
     }

@@ -1,7 +1,8 @@
 """Deciding what each input column is: a feature, an id, a label, passed through or dropped."""
 
+import shlex
 from collections import Counter
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cached_property
 from typing import Annotated
 
@@ -13,12 +14,24 @@ from ...quantization.base.layout import Column, Layout, match_names
 from ...quantization.base.options import FitOptions, Names, Options, Stored
 from ...quantization.errors import ConfigError, DataError, did_you_mean, listing
 from ...quantization.fitting import check_options
-from ..base.columns import is_fractional, is_numeric, is_vector, item_type, plain_array, plain_type
+from ..base.columns import (
+    index_columns,
+    is_bytes,
+    is_fractional,
+    is_numeric,
+    is_text,
+    is_vector,
+    item_type,
+    plain_array,
+    plain_type,
+)
 from ..base.records import Record, decode_schema, encode_schema
 from ..sources.options import InputOptions, Patterns, Roles
 from ..sources.reshape import bfloat16_patterns
 from .fit import Fit
 from .sparse import MAX_INDEX, dense_fit_options, source_columns
+
+_MAX_ADVISED = 50
 
 
 class UnknownWidthError(DataError):
@@ -87,6 +100,8 @@ class TableSpec(Record):
     passed: list[str]
     left_out: list[str] = Field(default_factory=list)
     """The numeric columns that could be features but are not. Those with a role, or named in --drop, do not count."""
+    unpacked_vectors: list[str] = Field(default_factory=list)
+    """The columns without a role that hold vectors, or look as if they did."""
     sparse: list[str]
     sparse_size: dict[str, int]
     source_schema: str
@@ -128,11 +143,13 @@ def resolve(
     sample: Callable[[pa.Field], Iterable[pa.Array]],
     fit: Fit | None = None,
     reading: InputOptions | None = None,
+    unread_vectors: Mapping[str, str] | None = None,
 ) -> TableSpec:
     """Settle the roles. `sample` gives a column's first values, for a vector's width. A `fit` fixes the features.
 
     `reading` says how the input's values become numbers. It can add bfloat16 columns to a `fit`, but no missing
     values, since the rows that were fitted or packed before would then be served differently.
+    `unread_vectors` are those of the source's survey.
     """
     names = schema.names
     for name, count in Counter(names).most_common(1):
@@ -162,6 +179,8 @@ def resolve(
         chosen = _choose_features(schema, roles, options, {*keys.values(), *dropped, *held}, set(kept))
         columns = [_describe(schema.field(name), sample) for name in chosen if name not in held]
     if not (columns or sparse or "src" in keys):
+        for name, problem in (unread_vectors or {}).items():
+            raise ConfigError(f"there is no usable feature. {unread_vector_note(schema.field(name), problem, [name])}")
         found = listing((f"{field.name} ({field.type})" for field in schema), 12)
         raise ConfigError(
             f"there is no usable feature: no column of floats, fractional decimals or float vectors is free of another "
@@ -170,6 +189,7 @@ def resolve(
     coded = {column.name for column in columns} | held
     others = {*kept} if roles.keep else set(names) - coded - dropped
     passed = [name for name in names if name in others or name in keys.values()]
+    left_out = numeric_columns(schema, {*coded, *dropped, *keys.values(), *index_columns(schema)})
     bfloat16 = Patterns(*(bfloat16_patterns(reading) if reading else ()), *(fit.bfloat16 if fit else ()))
     edges = None
     if roles.src and roles.dst:
@@ -181,7 +201,8 @@ def resolve(
         absent=absent,
         edges=edges,
         passed=passed,
-        left_out=numeric_columns(schema, {*coded, *dropped, *keys.values()}),
+        left_out=left_out,
+        unpacked_vectors=[*(name for name in left_out if is_vector(schema.field(name).type)), *(unread_vectors or ())],
         sparse=sparse,
         sparse_size=roles.sparse_size,
         source_schema=encode_schema(pa.schema([schema.field(name) for name in sorted(coded.union(passed))])),
@@ -194,6 +215,18 @@ def resolve(
     return spec
 
 
+def unread_vector_note(field: pa.Field, problem: str, features: list[str] | None) -> str:
+    """The warning for one of a survey's `unread_vectors`. `features` would pack it, or are None under a reused fit."""
+    form = "bytes" if is_bytes(field.type) else "text" if is_text(item_type(field.type)) else "lists of lists"
+    if features is None:
+        advice = "To pack it, fit again and name it in --features."
+    elif len(features) > _MAX_ADVISED or any("," in name for name in features):
+        advice = "To pack it, name it in --features with the other features, for which globs will do."
+    else:
+        advice = f"To pack it, pass --features {shlex.quote(','.join(features))}"
+    return f"The column {field.name!r} looks like a vector left as {form}, so it is not packed. {problem or advice}"
+
+
 def numeric_columns(schema: pa.Schema, taken: Container[str | None]) -> list[str]:
     """The names of the columns that hold numbers, booleans or vectors of them, other than those `taken`."""
     numeric = (field for field in schema if is_numeric(field.type) and not pa.types.is_null(item_type(field.type)))
@@ -203,18 +236,23 @@ def numeric_columns(schema: pa.Schema, taken: Container[str | None]) -> list[str
 def _choose_features(
     schema: pa.Schema, roles: ColumnRoles, options: FitOptions, taken: set[str], kept: set[str]
 ) -> list[str]:
+    index = set(index_columns(schema))
     if not roles.features:
         named = set(options.named_columns)
         return [
             field.name
             for field in schema
             if field.name not in taken
-            and (field.name in named or (is_fractional(field.type) and field.name not in kept))
+            and (
+                field.name in named
+                or (is_fractional(field.type) and field.name not in kept and field.name not in index)
+            )
         ]
     chosen = match_names("--features", [name for name in roles.features if name not in roles.sparse], schema.names)
     if roles.label in roles.features:
         raise ConfigError(f"--features names the label {roles.label!r}, which would leak it to the model.")
-    return [name for name in chosen if name in roles.features or name not in taken]  # A glob skips the id and label.
+    skipped_by_globs = taken | index
+    return [name for name in chosen if name in roles.features or name not in skipped_by_globs]
 
 
 def _describe(field: pa.Field, sample: Callable[[pa.Field], Iterable[pa.Array]]) -> Column:

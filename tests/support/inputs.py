@@ -102,6 +102,7 @@ class Read(NamedTuple):
     notes: list[str]
     pieces: int
     empty_rows: int
+    unread_vectors: dict[str, str]
 
     @property
     def columns(self):
@@ -139,7 +140,8 @@ def read(paths, *, parts=1, batch_rows=50, only=None, **given):
             row += len(batch.data)
             empty_rows += batch.empty_rows
         assert piece.rows in (None, row)
-    return Read(pa.Table.from_batches(batches, schema), problems, survey.notes, len(pieces), empty_rows)
+    table = pa.Table.from_batches(batches, schema)
+    return Read(table, problems, survey.notes, len(pieces), empty_rows, survey.unread_vectors)
 
 
 def refusal(paths, **given):

@@ -94,7 +94,13 @@ def _files_of(entry: str, typed: str, output: str | None) -> list[InputFile]:
         everything = _matches(root, path[len(root) + 1 :])
     elif not everything and denials:
         raise denials[0]
-    everything = _without_output(everything, output, notes)
+    elif not everything:
+        files.check_link(path)
+    if everything and not (everything := _without_output(everything, output, notes)):
+        raise ConfigError(
+            f"--input {entry}: its files are in the output's folder, {output}, where nothing is read as input. "
+            "Give --output a folder of its own."
+        )
     if kind := _table_kind(root, everything, notes):
         problem = f"--input {entry} is in a {kind} table, whose folders still hold deleted and superseded files."
         if root == path:
@@ -156,7 +162,8 @@ def _matches(root: str, pattern: str) -> list[FileStat]:
     found: dict[str, FileStat] = {}  # A disk can be searched level by level, which spares the rest of the tree.
     for match in glob.glob(f"{glob.escape(root)}/{pattern}", recursive=True):
         match = match.rstrip("/")
-        single = system.stat(match)
+        if not (single := system.stat(match)):
+            files.check_link(match)
         found.update((file.path, file) for file in ([single] if single else system.walk(match)))
     return list(found.values())
 
@@ -284,6 +291,8 @@ def _without_metadata(everything: list[FileStat], notes: list[str]) -> list[File
 
 def _input_file(file: FileStat, root: str, found_in: str | None) -> InputFile:
     """Partition folders count below the root, and where the root itself ends in some."""
+    if re.search(r"[\ud800-\udfff]", file.path):
+        raise DataError(f"the path {os.fsencode(file.path).decode(errors='backslashreplace')} is not UTF-8. Rename it.")
     partition: dict[str, str | None] = {}
     if "=" in file.path:
         above = len(re.sub(r"(/[^/=]+=[^/]*)*$", "", root, count=1))

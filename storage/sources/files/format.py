@@ -1,7 +1,7 @@
 """What the reader of a file format must provide, and the helpers that readers share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,12 +10,22 @@ from typing import TypeVar
 import pyarrow as pa
 
 from ....quantization.errors import ConfigError, DataError
+from ...base.columns import index_entries
 from ...filesystems import files
 from ..options import InputOptions, Roles
 from ..source import Batch
-from .input_file import ChangedError, FilePiece, InputFile
+from .input_file import ChangedError, FilePiece, IndexRange, InputFile
 
 _Result = TypeVar("_Result")
+_ENCRYPTED = "it is encrypted, and featpack takes no keys. Write a decrypted copy."
+# Words in pyarrow's errors that a sound file can cause.
+_CAUSES = {
+    "encrypted": _ENCRYPTED,
+    "decrypt": _ENCRYPTED,
+    "Integers with more than 64 bits": (
+        "it has 128-bit integers, as Polars' Int128, which pyarrow cannot read. Cast them to Int64 or String."
+    ),
+}
 
 
 @dataclass
@@ -56,13 +66,42 @@ class TypedFormat(InputFormat):
         """One file's schema and pieces, from its metadata."""
 
     def survey(self, inputs: list[InputFile], options: InputOptions, roles: Roles) -> FormatSurvey:
+        def probe(file: InputFile) -> tuple[pa.Schema, list[FilePiece]]:
+            try:
+                schema, pieces = self.probe(file, options, roles)
+                _decode_names(schema)
+            except UnicodeDecodeError as error:
+                raise DataError(f"the name of a column, {error.object!r}, is not UTF-8. Rename the column.") from None
+            return schema, pieces
+
         found, groups = FormatSurvey(), dict[bytes, tuple[pa.Schema, list[InputFile]]]()
-        for file, (schema, pieces) in each_file(inputs, lambda file: self.probe(file, options, roles)):
-            schema = schema.remove_metadata()
+        for file, (schema, pieces) in each_file(inputs, probe):
+            file.details.index, schema = _stated_index(schema), schema.remove_metadata()
             groups.setdefault(schema.serialize().to_pybytes(), (schema, []))[1].append(file)
             found.pieces += pieces
         found.schemas = list(groups.values())
         return found
+
+
+def _decode_names(fields: Iterable[pa.Field]) -> None:
+    """Raises `UnicodeDecodeError` now, while the file is known."""
+    for column in fields:
+        _ = column.name
+        _decode_names(map(column.type.field, range(column.type.num_fields)))
+
+
+def _stated_index(schema: pa.Schema) -> dict[str, IndexRange | None]:
+    """A file's index columns. A range of integers is kept only in the metadata, and the others are stored."""
+    index: dict[str, IndexRange | None] = {}
+    for entry in index_entries(schema):
+        if isinstance(entry, str):
+            index |= {entry: None} if entry in schema.names else {}
+            continue
+        name = "__index_level_0__" if entry.get("name") is None else str(entry["name"])
+        start, stop, step = ends = [entry.get(key) for key in ("start", "stop", "step")]
+        if name not in schema.names and all(type(end) is int and abs(end) < 2**62 for end in ends) and step:
+            index[name] = (start, stop, step)  # type: ignore[assignment]
+    return index
 
 
 def row_place(row: int) -> str:
@@ -105,6 +144,9 @@ def file_errors(file: InputFile) -> Iterator[None]:
         if not _is_damage(error):
             raise
         detail = " ".join(str(error).split())[:300].rstrip(".")
+        for sign, cause in _CAUSES.items():
+            if sign in detail:
+                raise DataError(f"{file.path}: {cause}") from None
         raise DataError(f"{file.path} is cut short or corrupt ({detail}). Write it again, or leave it out.") from None
 
 

@@ -9,7 +9,7 @@ from .recognition import reader_name
 _READERS = {
     "parquet": ("parquet.reader", "Parquet"),
     "arrow": ("arrow", "Arrow"),
-    "numpy": ("npy", "NumPy"),
+    "numpy": ("arrays.reader", "Arrays"),
     "tfrecord": ("tfrecord", "TFRecord"),
     "csv": ("text.delimited", "Delimited"),
     "jsonl": ("text.jsonlines", "JsonLines"),

@@ -10,6 +10,9 @@ from ....quantization.errors import DataError
 from ...filesystems import files
 from ..source import Piece
 
+IndexRange = tuple[int, int, int]
+"""The start, stop and step of a pandas `RangeIndex`."""
+
 
 @dataclass
 class SidePiece:
@@ -58,6 +61,10 @@ class FileDetails:
     """By the column's name in the table."""
     row_starts: list[tuple[int, int]] = field(default_factory=list)
     """Where rows need numbers and pieces do not count them: each piece's start, and its first row."""
+    index: Annotated[dict[str, IndexRange | None], Field(exclude=True)] = field(default_factory=dict)
+    """The columns of its data frame's index, with the range of each that it does not store. Not stored."""
+    ranges: dict[str, IndexRange] = field(default_factory=dict)
+    """Those ranges that the job reads."""
     columns: str = ""
     """Text and TFRecord: the columns, encoded by `sampled.record_columns`."""
     end: int = 0
@@ -76,6 +83,8 @@ class FileDetails:
     """Arrow stream: its batches were not counted, so it cannot be split."""
     members: dict[str, str] = field(default_factory=dict)
     """`.npz`: the array that holds each column."""
+    flat_length: Annotated[int, Field(exclude=True)] = 0
+    """NumPy: the length of its matrix, if that has one dimension. Not stored."""
     unread: Annotated[list[str], Field(exclude=True)] = field(default_factory=list)
     """`.npz`: its other arrays. Not stored."""
 

@@ -1,12 +1,16 @@
 """Files of any mix of formats under one schema: surveying them, and reading a piece."""
 
 from collections.abc import Callable, Container, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import islice
 
 import pyarrow as pa
 
 from ....quantization.base.layout import MAX_FEATURES
 from ....quantization.errors import DataError, listing
+from ...base.columns import check_contents, with_index_columns
+from ..hidden_vectors import candidates, first_values, settle_vectors
 from ..options import InputOptions, Roles
 from ..reshape import Conformer, logical_schema
 from ..sizes import bounded
@@ -16,9 +20,10 @@ from ..unify import absence_notes, unify
 from .format import file_errors
 from .formats import format_reader
 from .input_file import FilePiece, InputFile
+from .pandas_index import absent_index, settle_index, with_ranges
 from .recognition import reader_name, recognize
 
-_PEEK_ROWS = 1024
+_PEEK_PIECES, _PEEK_BATCHES, _PEEK_ROWS = 4, 8, 1024
 
 
 def survey(
@@ -49,13 +54,29 @@ def survey(
             )
             return any(batch.data[name].null_count < len(batch.data) for batch in batches)
 
+    groups, index = settle_index(groups, pieces, options, roles)
     ordered = [piece for file_pieces in pieces.values() for piece in file_pieces]
     stored = unify(groups, roles, has_value)
     notes += absence_notes((schema.names, members) for schema, members in groups)
-    schema = logical_schema(stored, options, roles, lambda column: _spark_width(column, ordered, options))
+    whole_index = replace(roles, exact=(*roles.exact, *index))  # An index of intervals is a struct of floats.
+    schema = logical_schema(stored, options, whole_index, lambda column: _spark_width(column, ordered, options))
+    hiding = candidates(schema, whole_index)
+    samples = first_values(hiding, _first_batches(hiding, ordered, options)) if len(hiding) else {}
+    schema, unread_vectors = settle_vectors(schema, samples, options, roles)
+    schema = pa.schema([*schema, *absent_index(schema, roles)])
     partitions = dict.fromkeys(key for file in inputs for key in file.details.partition)
     schema = pa.schema([*schema, *(pa.field(key, pa.string()) for key in partitions if key not in schema.names)])
-    return Survey(schema, ordered, notes)
+    return Survey(with_index_columns(schema, index), ordered, notes, unread_vectors)
+
+
+def _first_batches(schema: pa.Schema, pieces: list[FilePiece], options: InputOptions) -> Iterator[pa.RecordBatch]:
+    """The start of a few pieces across the input. A fault in them is left for the job, which knows if it matters."""
+    for piece in pieces[:: max(-(-len(pieces) // _PEEK_PIECES), 1)]:
+        with suppress(DataError), closing(read_piece(piece, schema, options, _PEEK_ROWS)) as batches:
+            for batch in islice(batches, _PEEK_BATCHES):
+                with file_errors(piece.fragment):
+                    check_contents(batch.data)
+                yield batch.data
 
 
 def _spark_width(column: pa.Field, pieces: list[FilePiece], options: InputOptions) -> int | None:
@@ -86,7 +107,8 @@ def read_piece(
     """The piece's rows with exactly the columns of `schema`. `extend` may add columns that the file does not hold."""
     file = piece.fragment
     file.check_unchanged()
-    batches = extend(bounded(format_reader(file.format).read(piece, schema.names, options, batch_rows)))
+    batches = bounded(format_reader(file.format).read(piece, schema.names, options, batch_rows))
+    batches = extend(with_ranges(piece, schema.names, options, batches))
     with file_errors(file):
         yield from map(Conformer(schema, options, file.details.partition), batches)
     file.check_unchanged()

@@ -6,6 +6,8 @@ import pyarrow as pa
 
 from ....quantization.errors import ConfigError, DataError, listing
 from ..options import InputOptions
+from .arrays.vectors import VECTOR_TYPES, matching_formats
+from .foreign import foreign_format
 from .format import each_file
 from .input_file import InputFile
 
@@ -17,6 +19,7 @@ _SUFFIXES = {
     "npz": "npz",
     "csv": "csv tsv tab txt vec",
     "jsonl": "jsonl ndjson json",
+    **{name: name for name in VECTOR_TYPES},
 }
 _BY_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _MAGIC = {
@@ -31,14 +34,16 @@ _COMPRESSION = {
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
     "bz2": re.compile(rb"BZh[1-9]1AY&SY"),
 }
+_HEAD_BYTES = 64
+_PACKED_SUFFIX = r"\.(gz|gzip|zlib|deflate|zz|zst|bz2)"
 _ROW_FORMATS = ("tfrecord", "csv", "jsonl")
 _OFTEN_NOT_DATA = (".txt", ".json")
-_SAME_READER = {"tsv": "csv", "npy": "numpy", "npz": "numpy", "binary": "numpy"}
+_SAME_READER = {"tsv": "csv", **dict.fromkeys(("npy", "npz", "binary", *VECTOR_TYPES), "numpy")}
 
 
 def named_format(path: str) -> str | None:
     """The format that a name such as `a.csv.gz` or `train.tfrecord-00000-of-00002` states."""
-    name = re.sub(r"(-\d+-of-\d+)?(\.(gz|gzip|zlib|deflate|zz|zst|bz2))?$", "", path.lower(), count=1)
+    name = re.sub(rf"(-\d+-of-\d+)?({_PACKED_SUFFIX})?$", "", path.lower(), count=1)
     return _BY_SUFFIX.get(name.rpartition("/")[2].partition(".")[2].rpartition(".")[2])
 
 
@@ -55,34 +60,64 @@ def _is_tfrecord(head: bytes) -> bool:
     return starts_with_header(head)
 
 
-def _recognize(file: InputFile, options: InputOptions) -> str | None:
-    """Detect the format, or return None. Sets `details.compression`."""
+def _compressed_error(codec: str) -> DataError:
+    return DataError(f"it is compressed with {codec} as a whole, and its format needs to seek. Unpack it.")
+
+
+def _refuse_header(opened: pa.NativeFile, size: int, head: bytes) -> None:
+    """Raise `DataError` if a file that might pass for headerless binary has a header."""
+    if problem := foreign_format(head):
+        raise DataError(problem)
+    if fitting := matching_formats(opened, size):
+        flags = " or ".join(f"--input-format {name} for {VECTOR_TYPES[name]} values" for name in fitting)
+        raise DataError(f"it starts with the header of a vector file. Pass {flags}.")
+
+
+def _recognize(file: InputFile, options: InputOptions) -> str:
+    """Detect the format. Sets `details.compression`."""
     stated, named = options.input_format, named_format(file.path)
     if stated and reader_name(stated) not in _ROW_FORMATS:
-        return stated
+        return named if stated == "binary" and named in VECTOR_TYPES else stated
     with file.open() as opened:
-        head = opened.read(32)
+        head = opened.read(_HEAD_BYTES)
         known = None if stated else next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
         if known:
             return known
-        if options.width and not stated:
+        if not stated and head[:4] in (b"PAR1", b"PARE") and opened.read_at(4, file.size - 4) == head[:4]:
+            return "parquet"  # An encrypted one, whose first page cannot tell it from text that starts with "PARENT".
+        codec = next((name for name, magic in _COMPRESSION.items() if magic.match(head)), None)
+        if not stated and (options.width or named in VECTOR_TYPES):
+            if codec and re.search(f"{_PACKED_SUFFIX}$", file.path.lower()):
+                raise _compressed_error(codec)
+            if named in VECTOR_TYPES:
+                return named
+            _refuse_header(opened, file.size, head)
             return "binary"
         if _is_tfrecord(head):  # Before the compression, because a length can look like its magic bytes.
             return stated or "tfrecord"
-        codec = next((name for name, magic in _COMPRESSION.items() if magic.match(head)), None)
         if codec and named != "npy":
             file.details.compression = codec
             opened.seek(0)
             head = pa.CompressedInputStream(opened, codec).read(32)
             if not stated and any(head.startswith(magic) for magic in _MAGIC):
-                raise DataError(f"it is compressed with {codec} as a whole, and its format needs to seek. Unpack it.")
+                raise _compressed_error(codec)
             if _is_tfrecord(head) or not head:
                 return stated or "tfrecord"
+        if head.startswith(b"version https://git-lfs") or not (stated or named):
+            _refuse_header(opened, file.size, head)
     if stated or named:
         return stated or named
     if head.startswith(b"\xff\xff\xff\xff"):
         return "arrow"
-    return "jsonl" if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', head) else None
+    if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', head):
+        return "jsonl"
+    advice = "Give it with --input-format, or for headerless binary give --dtype and --width."
+    if re.fullmatch(rb"[ -~\t\r\n]{16,}", head):
+        advice = "It is text: give --input-format csv or --input-format jsonl."
+    raise DataError(
+        f"neither its name nor its first bytes tell its format. {advice} "
+        "If it is not data, use a glob that leaves it out."
+    )
 
 
 def recognize(inputs: list[InputFile], options: InputOptions, notes: list[str]) -> list[InputFile]:
@@ -92,11 +127,6 @@ def recognize(inputs: list[InputFile], options: InputOptions, notes: list[str]) 
         notes.append(f"Skipped as empty (0 bytes): {listing(empty, 3)}.")
     groups: dict[str | None, list[InputFile]] = {}
     for file, name in each_file([file for file in inputs if file.size], lambda file: _recognize(file, options)):
-        if name is None:
-            raise DataError(
-                f"{file.path}: neither its name nor its first bytes tell its format. Give it with --input-format, or "
-                "for headerless binary give --dtype and --width. If it is not data, use a glob that leaves it out."
-            )
         file.format = name
         groups.setdefault(file.found_in, []).append(file)
     strays = set()

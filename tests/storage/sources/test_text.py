@@ -236,7 +236,7 @@ def test_a_line_past_the_limit_is_refused(tmp_path, name):
         read(put(tmp_path / name, content))
 
 
-@pytest.mark.parametrize("given", [{"delimiter": ";;"}, {"encoding": "rot13"}, {"encoding": "x"}, {"width": 3}])
+@pytest.mark.parametrize("given", [{"delimiter": ";;"}, {"encoding": "rot13"}, {"encoding": "x"}, {"width": 0}])
 def test_bad_options(given):
     with pytest.raises(ConfigError, match=next(iter(given))):
         InputOptions(**given)

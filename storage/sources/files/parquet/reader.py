@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from .....quantization.errors import DataError
 from ....base.columns import is_vector, item_type, plain_array
 from ....filesystems.remote_file import RemoteFile
 from ...options import InputOptions, Roles
@@ -56,12 +57,24 @@ class Parquet(TypedFormat):
                     row += len(batch)
                     yield Batch(batch)
             except pa.ArrowInvalid as error:
+                _check_null_arrays(reader, chosen, error)
                 if "Expected all lists to be of size" not in str(error):
                     raise
                 # Arrow writes a null in a column of fixed-size lists, but can read it only as a plain list.
                 reader = _open(opened, _without_arrow_types(reader.metadata))
                 for batch in _read_row_range(opened, reader, chosen, batch_rows, row, piece.stop):
                     yield Batch(batch.cast(pa.schema(map(stored.field, batch.schema.names))))
+
+
+def _check_null_arrays(reader: pq.ParquetFile, columns: list[str], error: pa.ArrowInvalid) -> None:
+    """DuckDB writes a null in a fixed-size array with a level for each absent value, which pyarrow miscounts."""
+    signs = ("Length spanned by list offsets", "does not have the values that the footer states")
+    if (reader.metadata.created_by or "").startswith("DuckDB") and any(sign in str(error) for sign in signs):
+        lists = [field.name for field in reader.schema_arrow if field.name in columns and field.type.num_fields]
+        raise DataError(
+            f"DuckDB wrote null fixed-size arrays, which pyarrow cannot read, in {' or '.join(map(repr, lists))}. "
+            f"Cast such a column to a list when you write it, as in SELECT {lists[0] if lists else 'emb'}::FLOAT[]."
+        )
 
 
 def _open(file: pa.NativeFile, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:

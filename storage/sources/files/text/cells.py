@@ -236,13 +236,8 @@ def column_type(name: str, counts: np.ndarray, roles: Roles, notes: list[str]) -
         return pa.list_(pa.int64())
     if fractions and (numbers if may_be_feature else integers + floats) >= needed:
         return pa.float64()
-    words = count(CellKind.WORD, CellKind.VECTOR_TEXT)
     is_mostly_vectors = 2 * (vectors + count(CellKind.VECTOR_TEXT)) > total  # Those get a warning of their own.
-    if (
-        may_be_feature
-        and words
-        and not is_mostly_vectors
-        and (fractions or count(CellKind.VECTOR) or numbers >= needed)
-    ):
+    has_words = count(CellKind.WORD, CellKind.VECTOR_TEXT) and not is_mostly_vectors
+    if may_be_feature and has_words and (fractions or count(CellKind.VECTOR) or numbers >= needed):
         notes.append(f"The column {name!r} mixes numbers and words, so it is text. If it is a feature, use --features.")
     return pa.string()

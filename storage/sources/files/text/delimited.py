@@ -14,6 +14,7 @@ from ...source import Batch
 from ...unify import absence_notes, check_distinct
 from ..format import FormatSurvey, each_file
 from ..input_file import FilePiece, InputFile
+from ..pandas_index import CSV_INDEX
 from ..sampled import Budget, record_columns, recorded_columns, stop_of
 from .cells import CellKind, Cells, column_type, is_undecided
 from .header import check_header, check_spaced_rows, delimiter_without_header
@@ -51,6 +52,7 @@ class _Sample:
             if not options.no_header and not options.has_header:
                 self.notes["header"] = check_header(table.header, self.counts, self._cells, roles, file.path)
             check_distinct(self.names, "the header")
+            file.details.index = {} if options.no_header or table.header[0] else {CSV_INDEX: None}
             if self.rows or table.empty_rows or not lines.at_end:
                 self.pieces = lines.stream.pieces(lines.position, lines.at_end, not file.details.multiline)
             if lines.stream.plain and not file.details.multiline and not lines.at_end and self._undecided().any():

@@ -17,7 +17,7 @@ from .cells import MISSING, NUMBER, mixed_key_note, type_mismatch_message
 
 _MAX_DEPTH = 32
 _NUMBER = re.compile(NUMBER, re.IGNORECASE | re.ASCII)
-_SEVERAL_NUMBERS = re.compile(r"\d\.?\)?[\s,;|]+[-+\w.(]*\d")
+_SEVERAL_NUMBERS = re.compile(r"\d\.?[)'\"]*[\s,;|]+[-+\w.('\"]*\d")
 UNKNOWN_KEY = f"the sample did not have this key. To read it, {LARGER_SAMPLE}."
 
 
@@ -95,10 +95,9 @@ class Shape:
             types = {key: shape.type(f"{name}.{key}", roles, texts, notes) for key, shape in self.fields.items()}
             return pa.struct(types)
         if self.items:
-            item_roles = (
-                replace(roles, id=None, label=None, endpoints=(), exact=(name,)) if name in roles.keys else roles
-            )
-            return pa.list_(self.items.type(name, item_roles, texts, notes))
+            if name == roles.label:  # A list of targets keeps its floats.
+                roles = replace(roles, label=None, exact=(*roles.exact, name))
+            return pa.list_(self.items.type(name, roles, texts, notes))
         if kinds - {"missing"} == {"bool"}:
             return pa.bool_()
         words = bool(kinds & {"str", "numeral", "vector_text"})

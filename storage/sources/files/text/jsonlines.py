@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -19,10 +20,12 @@ from ...unify import absence_notes
 from ..format import FormatSurvey, each_file, stored_names
 from ..input_file import FilePiece, InputFile
 from ..sampled import Budget, record_columns, recorded_columns, stop_of
+from .json_documents import AS_LINES, check_document
 from .json_values import UNKNOWN_KEY, Shape, coerce
 from .lines import BLOCK_BYTES, TAIL_BYTES, Lines, Names, TextFormat, open_lines
 
 _FEW_LINES, _PART_LINES = 16, 512
+_LINES_SUFFIX = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 
 def _blocks(lines: Lines, start: int, stop: float, size: int) -> Iterator[tuple[int, bytes]]:
@@ -83,19 +86,18 @@ def _record(line: bytes, namer: Names) -> dict[str, Any]:
 class _Sample:
     """The shape of a file's records. A block that pyarrow reads with the types so far has nothing new."""
 
-    def __init__(self, file: InputFile, options: InputOptions, roles: Roles, budget: Budget) -> None:
+    def __init__(self, file: InputFile, options: InputOptions, roles: Roles, budget: Budget, is_alone: bool) -> None:
         self.shape, self.pieces, self._namer = Shape(), list[FilePiece](), Names()
         self._roles, self._rows, self._bad, self._first_fault = roles, 0, 0, ""
         with open_lines(file, options) as lines:
             for position, block in _blocks(lines, 0, math.inf, min(budget.bytes, 2**20)):
+                if not self._rows and lines.at_end and len(rows := _filled_lines(block)) == 1:
+                    check_document(rows[0], bool(_LINES_SUFFIX.search(file.path)), is_alone)
                 self._add(block)
                 if position + len(block) >= budget.bytes:
                     break
             if 2 * self._bad > self._rows:
-                raise DataError(
-                    f"it is not JSON Lines: for most lines, {self._first_fault} Or write one object on each line "
-                    "(`jq -c '.[]'` converts an array)."
-                )
+                raise DataError(f"it is not JSON Lines: for most lines, {self._first_fault} {AS_LINES}")
             if self._rows or not lines.at_end:
                 self.pieces = lines.stream.pieces(lines.position, lines.at_end)
             if lines.stream.plain:
@@ -133,7 +135,7 @@ class JsonLines(TextFormat):
     def survey(self, inputs: list[InputFile], options: InputOptions, roles: Roles) -> FormatSurvey:
         found, budget, whole = FormatSurvey(), Budget.shared_by(len(inputs), options), Shape()
         namer, groups = Names.of_user(roles, options), dict[tuple[str, ...], list[InputFile]]()
-        for file, sample in each_file(inputs, lambda file: _Sample(file, options, roles, budget)):
+        for file, sample in each_file(inputs, lambda file: _Sample(file, options, roles, budget, len(inputs) == 1)):
             found.pieces += sample.pieces
             names = namer.resolve(sample.shape.fields)
             whole.merge(Shape(fields=dict(zip(names, sample.shape.fields.values(), strict=True))))

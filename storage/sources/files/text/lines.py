@@ -48,6 +48,7 @@ class Lines:
                 begin = max(self._at, *(self._buffer.rfind(mark, self._at, first) + 1 for mark in (b"\n", b"\r")))
                 if end - begin > MAX_RECORD_BYTES:
                     limit = f"is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB. Check the format and line ends."
+                    limit += " JSON needs one row on each line." * (self._file.format == "jsonl")
                     self.fail(self.position + begin - self._at, limit)
             end += 1 + self._buffer.startswith(b"\r\n", end)
             if self._exhausted or end < len(self._buffer):  # A last "\r" may be half of "\r\n".

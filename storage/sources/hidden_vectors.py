@@ -1,0 +1,121 @@
+"""Vectors that are stored as text, as bytes or as lists of lists. Each is read as a vector or gets a warning."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...quantization.errors import BadValueError
+from ..base.columns import is_bytes, is_fractional, is_numeric, is_text, is_vector, item_type, plain_array
+from .options import InputOptions, Roles
+from .text_vectors import as_cells, is_vector_text, parse_vectors
+
+_SAMPLED_CELLS = 64
+# A few whole numbers are more often a date, a phone number or some tags.
+_FEWEST_INTEGERS = 8
+
+
+def matrix_item(kind: pa.DataType) -> pa.DataType | None:
+    """The type of the numbers in lists of lists. None for any other type."""
+    if not is_vector(kind) or not is_vector(kind := item_type(kind)):
+        return None
+    while is_vector(kind):
+        kind = item_type(kind)
+    return kind if is_numeric(kind) else None
+
+
+def flatten_matrices(array: pa.Array, name: str, problems: list[BadValueError]) -> pa.Array:
+    """One list for each row, in row-major order. A row whose lists differ in length is null, and a problem."""
+    array = plain_array(array)
+    counts, is_ragged = pc.list_value_length(array).fill_null(0).to_numpy(), np.zeros(len(array), bool)
+    values = plain_array(array.flatten())
+    while is_vector(values.type):
+        lengths, owners = pc.list_value_length(values).fill_null(0).to_numpy(), np.repeat(range(len(array)), counts)
+        is_ragged[owners[1:][(np.diff(lengths) != 0) & (np.diff(owners) == 0)]] = True
+        counts, values = np.bincount(owners, lengths, len(array)).astype(np.int64), plain_array(values.flatten())
+    problem = "its lists differ in length, so it is not a matrix. Pad them to one length."
+    problems.extend(BadValueError(row, name, problem) for row in np.flatnonzero(is_ragged).tolist())
+    is_null = is_ragged | array.is_null().to_numpy(zero_copy_only=False)
+    values = values.filter(np.repeat(~is_null, counts)) if is_ragged.any() else values
+    return pa.ListArray.from_arrays(np.r_[0, np.cumsum(counts * ~is_null)], values, mask=pa.array(is_null))
+
+
+def candidates(schema: pa.Schema, roles: Roles) -> pa.Schema:
+    """The columns that may hide a vector, and have no role but that of a feature."""
+    return pa.schema(
+        field
+        for field in schema
+        if (is_text(item_type(field.type)) or is_bytes(field.type) or matrix_item(field.type) is not None)
+        and (roles.names_feature(field.name) or not (field.name in roles.as_used or field.name in roles.as_dropped))
+    )
+
+
+def first_values(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> dict[str, pa.Array]:
+    """Some values of each column, from the first batch that has any. Reads no further than it must."""
+    found: dict[str, pa.Array] = {}
+    for batch in batches:
+        for name in set(schema.names) - found.keys():
+            values = as_cells(batch[name]) if is_text(item_type(batch[name].type)) else batch[name]
+            if values.null_count < len(values):
+                found[name] = values.drop_null()[:_SAMPLED_CELLS]
+        if len(found) == len(schema):
+            break
+    return found
+
+
+def settle_vectors(
+    schema: pa.Schema, samples: Mapping[str, pa.Array], options: InputOptions, roles: Roles
+) -> tuple[pa.Schema, dict[str, str]]:
+    """The schema with lists for the hidden vectors that are features, and the others as `Survey.unread_vectors`."""
+    unread = {}
+    for name in filter(samples.__contains__, schema.names):
+        values, is_named = samples[name], roles.names_feature(name)
+        if (item := matrix_item(values.type)) is not None:
+            problems: list[BadValueError] = []
+            lengths = pc.list_value_length(flatten_matrices(values, name, problems)).drop_null().to_numpy()
+            is_regular = not problems and len(set(lengths[lengths > 0])) == 1
+            problem = "" if is_regular else "Its lists differ in length: pad them to one shape."
+            is_feature = is_named or (is_regular and is_fractional(item) and roles.allows_feature(name))
+            if not is_feature and (is_regular or is_fractional(item)):
+                unread[name] = problem
+        elif is_bytes(values.type):
+            is_feature = False
+            if kind := _float_type(values.to_pylist()):
+                unread[name] = f"If it holds {kind} values, store them as a list: numpy.frombuffer(cell, '{kind}')."
+        else:
+            found, item = values.filter(is_vector_text(values)), pa.float64()
+            is_feature = is_named and 2 * len(found) > len(values)
+            if not is_named and 2 * len(found) > len(values):
+                unread |= _unread_text(name, found, options)
+        if is_feature:
+            schema = schema.set(schema.get_field_index(name), pa.field(name, pa.list_(item)))
+    return schema, unread
+
+
+def _unread_text(name: str, cells: pa.Array, options: InputOptions) -> dict[str, str]:
+    vectors, faults = parse_vectors(cells, options.decimal == ",")
+    lengths = set(pc.list_value_length(vectors).drop_null().to_pylist())
+    has_fractions = pc.match_substring_regex(cells, r"\d\.|\.\d|\de-").true_count
+    has_commas = options.decimal == "," or any("decimal commas" in fault for _, fault in faults)
+    if not (has_fractions or has_commas or (len(lengths) == 1 and min(lengths) >= _FEWEST_INTEGERS)):
+        return {}
+    return {name: faults[0][1] if faults else ""}
+
+
+def _float_type(cells: list[bytes]) -> str | None:
+    """The type of float that cells of one length hold, if all their values are then of a usual size."""
+    sizes = {len(cell) for cell in cells}
+    # Widest first: a float32 that was widened has a low half of zeros, and passes for two float32s.
+    for kind in map(np.dtype, ("float64", "float32")) if len(sizes) == 1 else ():
+        if len(cells[0]) >= 8 * kind.itemsize and len(cells[0]) % kind.itemsize == 0:
+            content = b"".join(cells)
+            is_two_halves = kind.itemsize == 8 and _is_usual(np.frombuffer(content, np.float32)[::2])
+            if _is_usual(np.frombuffer(content, kind)) and not is_two_halves:
+                return kind.name
+    return None
+
+
+def _is_usual(values: np.ndarray) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool(values.any() and ((values == 0) | ((np.abs(values) > 1e-12) & (np.abs(values) < 1e6))).all())
