@@ -28,9 +28,7 @@ _FORMATS = [
 
 def foreign_format(head: bytes) -> str | None:
     """What a file with these first bytes is, and what to do about it. None if they are not known."""
-    found = (
-        f"it is {name}, which featpack does not read. {advice}"
-        for sign, name, advice in _FORMATS
-        if re.match(sign, head)
-    )
-    return next(found, None)
+    for sign, name, advice in _FORMATS:
+        if re.match(sign, head):
+            return f"it is {name}, which featpack does not read. {advice}"
+    return None

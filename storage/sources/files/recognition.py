@@ -105,8 +105,8 @@ def _recognize(file: InputFile, options: InputOptions) -> str:
                 return stated or "tfrecord"
         if head.startswith(b"version https://git-lfs") or not (stated or named):
             _refuse_header(opened, file.size, head)
-    if stated or named:
-        return stated or named
+    if known := stated or named:
+        return known
     if head.startswith(b"\xff\xff\xff\xff"):
         return "arrow"
     if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', head):

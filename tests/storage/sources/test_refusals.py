@@ -53,7 +53,7 @@ def test_a_dangling_link(tmp_path, given):
 @pytest.mark.parametrize("output", ["", "in"])
 def test_the_output_holds_the_input(tmp_path, given, output):
     put(tmp_path / "in" / "a.csv", "a\n0.5\n")
-    with pytest.raises(ConfigError, match="in the output's folder.*Give --output a folder of its own"):
+    with pytest.raises(ConfigError, match=r"in the output's folder.*Give --output a folder of its own"):
         open_source([str(tmp_path / given)], InputOptions(), str(tmp_path / output))
 
 

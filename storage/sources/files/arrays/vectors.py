@@ -56,12 +56,8 @@ def matching_formats(opened: pa.NativeFile, size: int) -> list[str]:
     head, found = opened.read_at(8, 0), []
     for name in VECTOR_TYPES:
         rows, width, stated = stated_shape(name, head, size)
-        if (
-            width
-            and rows > 1
-            and stated == size
-            and (name.endswith("bin") or opened.read_at(4, size - size // rows) == head[:4])
-        ):
+        lengths_agree = rows > 1 and stated == size and opened.read_at(4, size - size // rows) == head[:4]
+        if width and (lengths_agree if name.endswith("vecs") else rows > 1 and stated == size):
             found.append(name)
     return found
 
@@ -70,11 +66,12 @@ def vector_file(opened: pa.NativeFile, size: int, format_name: str, options: Inp
     """The matrix in a file of one of `VECTOR_TYPES`."""
     kind, (rows, width, stated) = VECTOR_TYPES[format_name], stated_shape(format_name, opened.read_at(8, 0), size)
     if stated != size:
+        is_vecs = format_name.endswith("vecs")
         cause = "It is cut short, or is not such a file" if size < stated else "It may hold neighbours and distances"
+        repair = "cut it where a row ends" if is_vecs else "write their number in its first 4 bytes"
         raise DataError(
-            f"as {format_name} it has {rows:,} rows of {width:,} {kind} values, which take {stated:,} bytes, but it has "
-            f"{size:,}. {cause}. If you kept only the first rows of a larger file, "
-            f"{'cut it where a row ends' if format_name.endswith('vecs') else 'write their number in its first 4 bytes'}."
+            f"as {format_name} it has {rows:,} rows of {width:,} {kind} values, which take {stated:,} bytes, but it "
+            f"has {size:,}. {cause}. If you kept only the first rows of a larger file, {repair}."
         )
     dtype = np.dtype(kind).newbyteorder("<")
     if options.width not in (None, width) or options.dtype not in (None, kind, dtype.str, dtype.str[1:]):
