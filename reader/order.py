@@ -104,7 +104,7 @@ class EpochOrder:
     def _cuts(self) -> np.ndarray:
         """The bounds of the groups. Either a rank has whole groups to itself, or some ranks read one group together."""
         assert self.window is not None
-        mixed = _SHARDS_IN_GROUP * self._total // np.count_nonzero(self.shard_rows)
+        mixed = _SHARDS_IN_GROUP * self._total // int(np.count_nonzero(self.shard_rows))
         rows = max(min(mixed, _MAX_WINDOWS_IN_GROUP * self.window), self.window, int(self.shard_rows.max()))
         groups, ranks = max(round(self._total / rows), 1), len(self.shares)
         cuts = np.array([share.start for share in self.shares], np.int64)

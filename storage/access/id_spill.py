@@ -115,8 +115,8 @@ def write_spill(
             first_repeat = [earlier_rows[repeats[0]], first_row + repeats[0]] if len(repeats) else [0, 0]
             slots, first = (layout.capacity, layout.region_slots), first_row - layout.rows.start
             bounds, entries = _partition(keys.keys, keys.valid, earlier_rows, first, *slots)
-            file.write(np.array([len(keys.keys), len(entries), len(keys.data), len(repeats), *first_repeat], np.int64))
-            file.writelines(part.data for part in (bounds, entries, keys.offsets[1:], keys.data))
+            header = np.array([len(keys.keys), len(entries), len(keys.data), len(repeats), *first_repeat], np.int64)
+            file.writelines(part.data for part in (header, bounds, entries, keys.offsets[1:], keys.data))
             first_row += len(keys.keys)
 
 
