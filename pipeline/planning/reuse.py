@@ -209,7 +209,7 @@ def inherit(config: TableConfig, existing: OutputTable) -> TableConfig:
     entry = existing.entry
     fixed: dict[str, Any] = {"id": entry.id, "label": entry.label, "format": entry.format}
     fixed |= entry.edges.model_dump(include={"src", "dst", "src_table", "dst_table"}) if entry.edges else {}
-    lean = {"lean": True} if (entry.runs[-1] if entry.runs else entry).lean else {}
+    lean: dict[str, Any] = {"lean": True} if (entry.runs[-1] if entry.runs else entry).lean else {}
     if not entry.runs:  # A bare fit has no shards that the new ones must match.
         return TableConfig(**lean | fixed | config.model_dump(exclude_unset=True))
     for key, value in fixed.items():

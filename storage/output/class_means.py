@@ -73,5 +73,5 @@ def _labels(table: pa.Table) -> list[str]:
 def _means(table: pa.Table) -> list[Means]:
     values = table["means"].combine_chunks().flatten().to_numpy()
     values = values.reshape(len(table), len(values) // len(table))
-    means: list[Means] = np.where(np.isnan(values), None, values).tolist()  # type: ignore[call-overload]
+    means: list[Means] = np.ma.masked_array(values, np.isnan(values)).tolist()  # A masked value becomes None.
     return means

@@ -76,7 +76,8 @@ def pooled(layout: Layout, earlier: Quality, later: Quality) -> Quality:
     """
     rows, judged = earlier.rows + later.rows, later if later.baseline is not None else earlier
     baselines = [baseline for _, baseline in judged.with_baselines()]
-    pairs = zip([*earlier.features, *earlier.sparse], [*later.features, *later.sparse], baselines, strict=True)
+    sides: list[list[Any]] = [[*each.features, *each.sparse] for each in (earlier, later)]
+    pairs = zip(sides[0], sides[1], baselines, strict=True)
     merged = [_pool_feature(first, second, baseline, rows) for first, second, baseline in pairs]
     features, sparse = merged[: layout.width], merged[layout.width :]
     variances = np.array(
