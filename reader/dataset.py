@@ -21,7 +21,8 @@ from ..storage.filesystems import files
 from .batches import SparseFeature
 from .dequantizer import Dequantizer, fit_dequantizer
 from .order import EpochOrder, Remainder, Share
-from .resume import ResumeState
+from .resume import Position, ResumeState
+from .rounds import RoundsOrder
 from .tensors import Fill, column_array, column_values, whole_number
 
 Batch = dict[str, Any]
@@ -186,15 +187,16 @@ class PackedDataset(torch.utils.data.IterableDataset):
 
     def __iter__(self) -> Iterator[Batch]:
         # Not a generator: a worker must read the epoch as it starts, not when it is first asked for a batch.
-        epoch, first, stride = self._resume.begin(self._rank()[0])
-        return self._batches(epoch, range(first, len(self), stride))
+        return self._batches(*self._resume.begin(self._rank()[0]))
 
-    def _batches(self, epoch: int, steps: range) -> Iterator[Batch]:
-        store, span, window, size = self._store, self._fetch_steps(), self._window(), self.batch_size
+    def _batches(self, first: Position, stride: int) -> Iterator[Batch]:
+        store, span, size = self._store, self._fetch_steps(), self.batch_size
+        steps, window = range(first.step, len(self), stride), first.rounds_window or self._window()
         rank, ranks = self._rank()
         shard_rows = np.array([shard.rows for shard in store.shards], np.int64)
         shares = [Share.of(self.num_rows, other, ranks, self.remainder) for other in range(ranks)]
-        order = EpochOrder(shard_rows, shares, rank, self.shuffle, self.seed, epoch, window and window * size)
+        kind = RoundsOrder if first.rounds_window else EpochOrder
+        order = kind(shard_rows, shares, rank, self.shuffle, self.seed, first.epoch, window and window * size)
         try:
             while steps:
                 stop = min(steps.start - steps.start % span + span, steps.stop)
@@ -244,10 +246,10 @@ class PackedDataset(torch.utils.data.IterableDataset):
             batch[feature.name] = SparseFeature.from_rows(feature.decode(rows)).to(self._dtype)
         return batch
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self, rounds_window: int) -> dict[str, Any]:
         """The settings that determine the order of rows."""
         shards = " ".join(str(shard.rows) for shard in self._table.entry.shards)
-        window = self._window() if self.shuffle else None
+        window = (rounds_window or self._window()) if self.shuffle and self._streams else None
         return {
             "rows": self.num_rows,
             "fit_id": self.fit_id,
@@ -257,7 +259,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
             "remainder": self.remainder,
             "world_size": self._rank()[1],
             "buffered_steps": window,
-            "shard_groups": window and True,  # The first release streamed in another order, and saved no such key.
+            "shard_groups": True if window and not rounds_window else None,  # The first release saved no such key.
             "shard_sizes": window and files.checksum(shards.encode()),
         }
 
@@ -274,8 +276,9 @@ class PackedDataset(torch.utils.data.IterableDataset):
         Raises:
             ConfigError: Workers are in use and `taken` is missing.
         """
-        epoch, step = self._resume.position(None if taken is None else whole_number("taken", taken, 0))
-        return {"epoch": epoch, "step": step, "shards": shards_digest(self._table.entry.shards), **self._settings()}
+        epoch, step, window = self._resume.position(None if taken is None else whole_number("taken", taken, 0))
+        shards = shards_digest(self._table.entry.shards)
+        return {"epoch": epoch, "step": step, "shards": shards, **self._settings(window)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume the next iteration from a saved position. Later iterations start at their first batch.
@@ -286,20 +289,12 @@ class PackedDataset(torch.utils.data.IterableDataset):
             state: The result of `state_dict`.
 
         Raises:
-            ConfigError: The state was saved with another fit, number of rows, or setting that affects the order, or
-                by the first release in the middle of a shuffled stream's epoch.
+            ConfigError: The state was saved with another fit, number of rows, or setting that affects the order.
         """
         epoch, step = whole_number("epoch", state.get("epoch"), 0), whole_number("step", state.get("step"), 0)
-        settings = self._settings()
-        if settings["shard_groups"] and state.get("buffered_steps") and "shard_groups" not in state:
-            if 0 < step < len(self):
-                raise ConfigError(
-                    f"the state is from step {step} of a stream that an earlier featpack shuffled in another order, "
-                    f"so rows would be lost or repeated. Call set_epoch({epoch}) instead to start that epoch again, or "
-                    f"set_epoch({epoch + 1}) to go on to the next."
-                )
-            del settings["shard_groups"], settings["buffered_steps"]
-        for name, value in settings.items():
+        is_in_rounds = state.get("buffered_steps") and not state.get("shard_groups")
+        rounds_window = whole_number("buffered_steps", state["buffered_steps"], 1) if is_in_rounds else 0
+        for name, value in self._settings(rounds_window).items():
             if state.get(name) != value:
                 raise ConfigError(
                     f"the state was saved with {name}={state.get(name)!r}, but this data set has {value!r}, so rows "
@@ -312,7 +307,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
                 "same rows in the same order, the rest of this epoch misses some rows and repeats others.",
                 stacklevel=2,
             )
-        self._resume.seek(epoch, step)
+        self._resume.seek(Position(epoch, step, rounds_window))
 
 
 def _remove_copies(store: StreamedStore, owner_pid: int) -> None:

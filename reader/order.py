@@ -69,7 +69,12 @@ class EpochOrder:
         first = positions - positions % self.window
         sizes = np.minimum(self.share.rows - first, self.window)
         shuffled = first + permute(positions - first, sizes, self._key("window") + self.share.start + first)
-        places = self._shuffle_blocks((self.share.start + shuffled) % self._total, self.window)
+        return self._stream_rows((self.share.start + shuffled) % self._total)
+
+    def _stream_rows(self, positions: np.ndarray) -> np.ndarray:
+        """The rows at these positions of the whole epoch, before each window is shuffled."""
+        assert self.window is not None
+        places = self._shuffle_blocks(positions, self.window)
         shards, starts = self._sequence
         slots = np.searchsorted(starts, places, "right") - 1
         return (np.cumsum(self.shard_rows) - self.shard_rows)[shards[slots]] + places - starts[slots]

@@ -18,7 +18,6 @@ PARTS = {
     "trellis": "kernels",
     "growth": "growth",
     "long_rows": "growth",
-    "many_classes": "growth",
     "large_store": "growth",
     "many_shards": "scaling",
     "many_ids": "scaling",

@@ -65,16 +65,6 @@ def _long_strings(rows: int) -> Path:
     return path
 
 
-def many_classes(rows: int, repeats: int) -> Iterator[Figure]:
-    """A label with a million classes, each of two rows, and 16 features."""
-    classes, path = 1_000_000, FOLDER / "classes.parquet"
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    x = pa.FixedSizeListArray.from_arrays(floats(2 * classes, 16).reshape(-1), 16)
-    pq.write_table(pa.table({"label": np.arange(2 * classes) % classes, "x": x}), path)
-    (cost,) = run_all({"classes": featpack(path, "--label", "label")}, repeats).values()
-    yield Figure("Peak GB for a million classes × 16 features", cost.gigabytes, "<= 1", f"{cost.seconds:.1f} s")
-
-
 def _plot(series: dict[str, dict[int, Cost]]) -> None:
     from matplotlib.figure import Figure as Canvas
 

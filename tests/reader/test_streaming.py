@@ -173,15 +173,28 @@ def test_a_released_state_resumes_where_the_order_is_the_same(output, options):
     assert ids_of(dataset) == expected[17:]
 
 
-def test_a_released_state_of_a_shuffled_stream_resumes_only_between_epochs(output):
-    dataset = dataset_of(output)
-    with pytest.raises(ConfigError, match=r"step 17 of a stream .* set_epoch\(4\) .* set_epoch\(5\)"):
-        dataset.load_state_dict(released_state(dataset, epoch=4, step=17))
-    for step, rows in (0, ALL), (len(dataset), []):
-        dataset.load_state_dict(released_state(dataset, epoch=4, step=step, buffered_steps=2))
-        assert dataset.epoch == 4 and sorted(flat(ids_of(dataset))) == rows
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_released_state_of_a_shuffled_stream_finishes_its_epoch_in_that_order(tmp_path, workers):
+    """The rows and the state are what commit 7ed7ed6 gives."""
+    rows = [33, 42, 55, 36, 14, 0, 26, 8, 5, 43, 10, 69, 23, 32, 29, 37, 1, 12, 27, 16, 48, 40, 22, 30, 65, 31, 60]
+    rest = [1000 + row for row in rows]
+    output = pack_numbered(tmp_path, 70, [20, 0, 9, 30, 11])
+    options = {"batch_size": 4, "seed": 5, "stream": True, "buffer_bytes": 1500, "rank": 1, "world_size": 2}
+    dataset, restarted, fresh = (PackedDataset(output, **options) for _ in range(3))
+    state = released_state(dataset, epoch=3, step=2, buffered_steps=1, shard_sizes="074dc7a21881795b")
+
+    def epoch(data):
+        return flat(ids_of(DataLoader(data, batch_size=None, num_workers=workers)))
+
+    dataset.load_state_dict(state)
+    assert epoch(dataset) == rest
+    restarted.load_state_dict(dataset.state_dict(taken=3))
+    assert epoch(restarted) == rest[12:]
+    dataset.set_epoch(4)
+    fresh.set_epoch(4)
+    assert epoch(dataset) == epoch(fresh)
     with pytest.raises(ConfigError, match="seed=9"):
-        dataset.load_state_dict(released_state(dataset, step=0, seed=9))
+        dataset.load_state_dict(state | {"seed": 9})
 
 
 def test_a_cache_that_cannot_be_written_is_named(output, monkeypatch):

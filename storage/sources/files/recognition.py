@@ -103,7 +103,7 @@ def _recognize(file: InputFile, options: InputOptions) -> str:
                 raise _compressed_error(codec)
             if _is_tfrecord(head) or not head:
                 return stated or "tfrecord"
-        if head.startswith(b"version https://git-lfs") or not (stated or named):
+        elif head.startswith(b"version https://git-lfs") or not (stated or named):
             _refuse_header(opened, file.size, head)
     if known := stated or named:
         return known

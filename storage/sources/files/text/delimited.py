@@ -101,7 +101,7 @@ def _ragged_message(table: Table, head: list[str], options: InputOptions) -> str
     if not options.escape and any('\\"' in line for line in head):
         advice = f"{ESCAPE_ADVICE} {advice}"
     if options.no_header:
-        return f"most rows do not have the {len(table.names):,} fields of the first, {shown(table.header)}. {advice}"
+        return f"most rows do not have as many fields as the first, {shown(table.header)}. {advice}"
     if table.has_empty_tail and any(name.lstrip("-")[:1].isdigit() for name in table.header):
         advice = f"If that line is data, pass --no-header. {advice}"
     return f"most rows do not fit the header, read as {shown(table.names)}. {advice}"
