@@ -24,7 +24,8 @@ def format_number(value: float | None, spec: str) -> str:
 def print_summary(description: dict[str, Any], *, every_feature: bool = False) -> None:
     """Print a `description` from `storage.tools.describe`. It lists only the worst features, unless `every_feature`."""
     out = console()
-    for table in description["tables"].values() if "tables" in description else [description]:
+    tables = list(description["tables"].values()) if "tables" in description else [description]
+    for table in tables:
         where = f"{description['output']}, table {table['table']}" if "tables" in description else description["output"]
         width = len(table["feature_names"])
         fit = _scheme_of(table) + (f", fitted on a sample of {table['fit_rows']:,} rows" if table["fit_rows"] else "")
@@ -52,7 +53,7 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
         if table.get("sampled_rows"):
             lines["row sample"] = sample_notice(table["sampled_rows"])
         if table["lean"]:
-            lines["lean"] = "No statistics are kept for a refit, a plan or a report."
+            lines["lean"] = _describe_lean(table)
         lines["fit_id"] = table["fit_id"]
         for name, text in lines.items():
             out.print(f"  {name:<15}{text}")
@@ -64,6 +65,12 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
             out.print(f"Advice: {advice}")
     if "tables" in description:
         out.print(f"{description['output']}: {_describe_folder(description)}", style="bold")
+    if (leftover := description["leftover_statistics_bytes"]) and any(table["lean"] for table in tables):
+        out.print(
+            f"Warning: Other jobs have left {decimal(leftover)} of statistics or bad rows in the folder, which may "
+            "hold exact input rows. `featpack clean` removes them, with --older-than for a failed or stopped job.",
+            style="yellow",
+        )
 
 
 def sample_notice(rows: int, remedy: str = "pack with --lean") -> str:
@@ -71,6 +78,12 @@ def sample_notice(rows: int, remedy: str = "pack with --lean") -> str:
     return (
         f"The saved statistics hold {rows:,} exact input rows. Protect the folder as you would the input, or {remedy}."
     )
+
+
+def _describe_lean(table: dict[str, Any]) -> str:
+    if kept := table["runs_with_statistics"]:
+        return f"No refit, plan or report is possible, but statistics remain for {kept:,} of the runs."
+    return "No statistics are kept for a refit, a plan or a report."
 
 
 def _size_ratio(before: int, after: int) -> str:
@@ -87,7 +100,8 @@ def _describe_features(table: dict[str, Any]) -> str:
 def _describe_files(table: dict[str, Any]) -> str:
     shards = f"{table['shards']:,} {table['format']} shard{'s' * (table['shards'] != 1)}"
     rows = f"{decimal(table['stored_bytes'])} in {shards}" if table["packed"] else "the fit only"
-    rest = f"{decimal(table['statistics_bytes'])} of {'records' if table['lean'] else 'statistics'}"
+    kind = "records" if table["lean"] and not table["runs_with_statistics"] else "statistics"
+    rest = f"{decimal(table['statistics_bytes'])} of {kind}"
     return f"{rows}, {decimal(table['codec_bytes'])} of codec, {rest}"
 
 

@@ -187,6 +187,11 @@ class JobFolder:
         """Whether the file must stay for as long as the manifest lists any of the job's."""
         return bool(_name_patterns()[0].fullmatch(relative.removeprefix(f"{self.root}/")))
 
+    def may_hold_input_rows(self, relative: str) -> bool:
+        """Whether the file holds statistics, which may have a row sample, or rejected rows."""
+        is_fit = PurePosixPath(relative).name == PurePosixPath(JobFile.FIT_ARRAYS.value).name
+        return relative.endswith((".npz", ".rejects", "/rejects.jsonl")) and not is_fit and self.is_job_file(relative)
+
     def is_temporary_record(self, relative: str) -> bool:
         """Whether the file is an unfinished write at the top of the folder, where only records are."""
         return bool(re.fullmatch(files.TEMPORARY_NAME, relative.removeprefix(f"{self.root}/")))

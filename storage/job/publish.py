@@ -8,6 +8,7 @@ import re
 
 from ..filesystems import files
 from ..output.manifest import DEFAULT_TABLE, Manifest, Shard
+from .folder import job_of
 from .scratch import remove_scratch
 
 PUBLISHED_NAME = re.compile(r"(?:[^/]+/)?part-[0-9a-f]{12}-\d+-of-\d+\.tfrecord(?:\.gz|\.deflate)?")
@@ -48,12 +49,24 @@ def publish(output: str, manifest: Manifest) -> None:
 
 
 def withdrawn(output: str, before: Manifest | None, after: Manifest) -> list[str]:
-    """The published files and the merged statistics that `after` no longer lists.
+    """The published files and the merged statistics that `after` no longer lists, and what `--lean` replaces.
 
-    A reader that still has `before` open merges the runs' statistics itself, so it needs neither.
+    A reader that still has `before` open needs none of them for its rows, and merges the runs' statistics itself.
     """
     if before is None:
         return []
     left = {path for path in before.withdrawn if files.filesystem(output).stat(f"{output}/{path}")}
     merged = {path for table in before.tables.values() for path in table.merged_paths()}
-    return sorted((_published(before) | merged | left) - after.listed_paths())
+    return sorted((_published(before) | merged | _replaced_by_lean(before, after) | left) - after.listed_paths())
+
+
+def _replaced_by_lean(before: Manifest, after: Manifest) -> set[str]:
+    """The statistics and rejected rows of each table that is now lean, or is gone from an output with a lean table."""
+    paths: set[str | None] = set()
+    is_any_lean, listed = any(table.lean for table in after.tables.values()), after.listed_paths()
+    for name, table in before.tables.items():
+        if after.tables[name].lean if name in after.tables else is_any_lean:
+            paths.update(path for run in table.runs if not run.lean for path in (run.summaries, *run.rejects))
+            if not table.lean and table.summaries not in listed:
+                paths.update((table.summaries, table.statistics_pb, table.class_means))
+    return {path for path in paths if path and job_of(path)}

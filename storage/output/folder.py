@@ -27,7 +27,7 @@ from .manifest import MANIFEST, Manifest, Run, Shard, TableEntry, fit_arrays_pat
 from .quality import Quality, parse_quality
 from .run_input import RunInput, read_run_input
 from .shards import ShardFormat, shard_format
-from .summaries import read_summaries, without_extra_rows
+from .summaries import read_summaries, stored_sample_rows, without_extra_rows
 
 _Parsed = TypeVar("_Parsed")
 _REPAIR = "Restore the output from a copy, or run the job again with --overwrite."
@@ -102,6 +102,15 @@ class Output:
         """The statistics stored in the file at a relative path."""
         with self._parsing(relative), self._open(relative) as file:
             return read_summaries(file)
+
+    def sample_rows(self, relative: str) -> int:
+        """The number of input rows in the statistics at a relative path. The file's checksum is not verified."""
+        path = self.path(relative)
+        try:
+            with self._parsing(relative), files.filesystem(path).open(path) as file:
+                return stored_sample_rows(file)
+        except (FileNotFoundError, NotADirectoryError):
+            raise ManifestError(f"{path} is absent. {_REPAIR}") from None
 
     def arrow_table(self, relative: str) -> pa.Table:
         """The Arrow IPC file at a relative path. A local one is mapped, so only what is used of it takes memory."""
@@ -186,6 +195,20 @@ class OutputTable:
                 raise
         runs = (self.output.summaries(run.summaries) for run in self.entry.runs)
         return without_extra_rows(reduce(Statistics.merge, runs))
+
+    def sampled_rows(self, quality: Quality) -> int | None:
+        """How many input rows the table's statistics hold, given its `quality`. None if they cannot be read.
+
+        Each run keeps a row sample of its own, so together they may hold more than the merged sample.
+        """
+        entry = self.entry
+        if quality.sampled_rows is not None and (len(entry.runs) < 2 or not (quality.sampled_rows or entry.lean)):
+            return quality.sampled_rows
+        paths = [run.summaries for run in entry.runs if not run.lean] if entry.runs else [entry.summaries]
+        try:
+            return sum(files.parallel_map(self.output.sample_rows, paths))
+        except ManifestError:
+            return None
 
     def require_statistics(self, purpose: str = "", remedy: str = "Run its job again without --lean.") -> None:
         """Raise `ConfigError` if the table is lean. The message says for what `purpose`, and gives the `remedy`."""

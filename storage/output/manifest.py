@@ -138,7 +138,7 @@ class Manifest(Record):
     checksums: dict[RelativePath, str]
     """Of every file but the shards, which carry their own."""
     withdrawn: list[RelativePath] = Field(default_factory=list)
-    """An earlier manifest's merged statistics, and its files for other projects' readers. They go after the commit."""
+    """An earlier manifest's unwanted statistics and its files for other projects' readers. They go after the commit."""
 
     def listed_paths(self) -> set[str]:
         """Every file that the manifest needs, under any name that it may have just now."""

@@ -27,6 +27,12 @@ class Sizes:
         """Of every file in the folder, whether or not the manifest lists it. None if it cannot be listed."""
         return None if self._listing is None else sum(self._listing.values())
 
+    def unlisted(self) -> dict[str, int]:
+        """The size of each file that the manifest does not list, by its path in the output."""
+        listed, prefix = self._output.manifest.listed_paths(), self._output.path("")
+        relative = {path.removeprefix(prefix): size for path, size in (self._listing or {}).items()}
+        return {path: size for path, size in relative.items() if path not in listed}
+
     def of_table(self, entry: TableEntry) -> dict[str, int]:
         """The table's shards, its fit, and its other files: statistics, errors, rejects and its jobs' plans."""
         fit = {entry.fit, fit_arrays_path(entry.fit)}

@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
-from ...quantization.base.serialization import join_arrays, read_plain, split_arrays
+from ...quantization.base.serialization import NPY_HEADER_LOCK, join_arrays, read_plain, split_arrays
 from ...quantization.rotation.groups import SAMPLE
 from ...quantization.statistics.features import BLOCK_WIDTH, FeatureCollector
 from ...quantization.statistics.sample import RowSample
@@ -86,6 +86,20 @@ def read_summaries(source: IO[bytes]) -> Statistics:
                 raise ValueError("the row sample does not give the sketch that was saved")
             node["sketch"] = recounted
     return Statistics.from_plain(plain)
+
+
+def stored_sample_rows(source: IO[bytes]) -> int:
+    """The number of input rows in a file's row sample, in either encoding. It reads none of them."""
+    name = f"parts.{SAMPLE}.hashes"
+    with zipfile.ZipFile(source) as archive:
+        if _INDEX in archive.namelist():
+            arrays = json.loads(archive.read(_INDEX))["arrays"]
+            return next((int(entry["shape"][0]) for entry in arrays if name in entry["names"]), 0)
+        if f"{name}.npy" not in archive.namelist():
+            return 0
+        hashes = io.BytesIO(archive.read(f"{name}.npy"))
+    with NPY_HEADER_LOCK:
+        return len(np.load(hashes))
 
 
 def stored_size(statistics: Statistics) -> int:

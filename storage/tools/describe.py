@@ -5,6 +5,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..access.shapes import passed_through
+from ..job.folder import JobFolder, job_of
 from ..output.class_means import ClassMeans
 from ..output.folder import Output, OutputTable
 from ..output.sizes import Sizes
@@ -22,13 +23,22 @@ def describe(output: Output, table: str | None = None, *, run: str | None = None
     """
     manifest, sizes = output.manifest, Sizes(output)
     head: dict[str, Any] = {"format_version": manifest.format_version, "output": output.folder, "job": manifest.job}
-    head["folder_bytes"] = sizes.folder_bytes
+    head |= {"folder_bytes": sizes.folder_bytes, "leftover_statistics_bytes": _leftover_statistics(output, sizes)}
     if table is not None or len(manifest.tables) == 1:
         return head | _describe_table(output.table(table), run, sizes)
     return head | {
         "rows": manifest.rows,
         "tables": {table.name: _describe_table(table, run, sizes) for table in output.tables()},
     }
+
+
+def _leftover_statistics(output: Output, sizes: Sizes) -> int:
+    """The bytes of statistics and rejected rows that replaced or unfinished jobs have in the folder."""
+    return sum(
+        size
+        for path, size in sizes.unlisted().items()
+        if (job := job_of(path)) and JobFolder(output.folder, job).may_hold_input_rows(path)
+    )
 
 
 def describe_columns(table: OutputTable, fit: Fit) -> dict[str, list[str]]:
@@ -45,6 +55,7 @@ def describe_columns(table: OutputTable, fit: Fit) -> dict[str, list[str]]:
 def _describe_table(table: OutputTable, run_name: str | None, sizes: Sizes) -> dict[str, Any]:
     entry, fit, quality, classes = table.entry, table.fit(), table.read_quality(), table.class_means()
     rows, errors, named_run = entry.rows if entry.runs else quality.rows, quality.model_dump(include=_ERRORS), {}
+    sampled_rows = table.sampled_rows(quality)
     for run in entry.runs:
         if run.name == run_name:
             quality = table.read_quality(run)
@@ -66,6 +77,7 @@ def _describe_table(table: OutputTable, run_name: str | None, sizes: Sizes) -> d
         "packed_bytes": rows * entry.bytes_per_row,
         **sizes.of_table(entry),
         "lean": entry.lean,
+        "runs_with_statistics": sum(not run.lean for run in entry.runs),
         "format": entry.format,
         "shards": len(entry.shards),
         "runs": [{"name": run.name, "rows": run.rows} for run in entry.runs],
@@ -75,6 +87,7 @@ def _describe_table(table: OutputTable, run_name: str | None, sizes: Sizes) -> d
         **named_run,
         **errors,
         **quality.model_dump(exclude={"rows", "warnings", *_ERRORS}, exclude_unset=True),
+        "sampled_rows": sampled_rows,
         "drifted": quality.drifted_features(),
         "warnings": [warning.message for warning in quality.warnings],
         "class_means": ClassMeans(classes),

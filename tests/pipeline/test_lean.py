@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from featpack.pipeline import Config, run
+from featpack.quantization.statistics import sample
 from featpack.storage import Output, RowStore
 from featpack.storage.tools.describe import describe
 from featpack.storage.tools.verify import verify
@@ -141,3 +142,55 @@ def test_a_lean_run_can_join_a_table_of_the_first_release(tmp_path):
     assert [name for name, described in after.items() if described["lean"]] == ["clip"]
     assert after["clip"]["nmse"] == pytest.approx(before["clip"]["nmse"])
     assert verify(Output(folder)) == [] and len(RowStore(folder, "clip")) == 2 * len(table)
+
+
+ROTATED = ("--scheme", "pca", "--bits", 2)
+
+
+@pytest.mark.parametrize("replacing", ["an output", "a run", "a plan"])
+def test_a_lean_job_removes_the_statistics_that_it_replaces(tmp_path, replacing):
+    x, output = normal(300, 3), tmp_path / "out"
+    x[0] = 1e4 * (2 + np.abs(x[0]))
+    rows = x.tolist()
+    rows[1] = rows[1][:2]
+    table = pa.table({"x": pa.array(rows, pa.list_(pa.float32())), "label": [9, *[1] * 299]})
+    common = ["--input", write_shards(tmp_path / "in", table), "--output", output, "--workers", 1]
+    common += ["--label", "label", "--on-bad-row", "skip"]
+    if replacing == "a plan":
+        featpack("plan", *common, "--no-probe")
+    else:
+        featpack("run", *common, *ROTATED, "--run-name", "a")
+        earlier = RowStore(output)
+    assert values_in(output, x[0])
+    flags = ["--overwrite"] if replacing == "an output" else ["--append", "--run-name", "a"]
+    found = featpack("run", *common, *flags, "--lean")
+    assert (found["leftover_statistics_bytes"], found["sampled_rows"]) == (0, 0)
+    assert not [*output.rglob("*summaries.npz"), *output.rglob("*rejects*"), *output.rglob("class_means.arrow")]
+    assert verify(Output(output), source=[]) == []
+    assert replacing == "a plan" or len(earlier.decode(slice(None))) == 299
+
+
+def test_a_lean_output_warns_of_the_statistics_that_a_failed_job_left(source, tmp_path, capsys):
+    output = tmp_path / "out"
+    pack(source, output, *ROTATED, "--lean", "--max-error", 1e-9, status=4)
+    assert pack(source, output, *ROTATED, "--lean")["leftover_statistics_bytes"]
+    assert "may hold exact input rows" in command(capsys, "inspect", output).out
+    featpack("clean", output, "--older-than", "0s")
+    assert "input rows" not in command(capsys, "inspect", output).out
+
+
+def test_the_row_samples_of_all_runs_are_counted(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sample, "core_size", lambda width: 300)
+    output = tmp_path / "out"
+    for number, flags, held in [(1, ROTATED, 300), (2, [], 600), (3, ["--lean"], 600)]:
+        found = pack(save(tmp_path / str(number), day(number)), output, "--append", *flags)
+        assert found["sampled_rows"] == describe(Output(output))["sampled_rows"] == held
+    printed = command(capsys, "inspect", output).out
+    assert "statistics remain for 2 of the runs" in printed and "of records" not in printed
+    (output / Output(output).table().entry.runs[0].summaries).write_bytes(b"damaged")
+    assert describe(Output(output))["sampled_rows"] is None
+
+
+def test_the_row_sample_of_the_first_release_is_counted():
+    tables = describe(Output(ROOT / "tests/fixtures/format-1/output"))["tables"]
+    assert (tables["trellis"]["sampled_rows"], tables["clip"]["sampled_rows"]) == (40, 0)
