@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from ...quantization.base.layout import match_names
 from ...quantization.errors import BadValueError, ConfigError, DataError
 from ..base.batches import record_batch
-from ..base.columns import is_fractional, is_numeric, is_text, is_vector, item_type, map_items, plain_array
+from ..base.columns import is_fractional, is_numeric, is_text, is_vector, item_type, map_items, plain_array, plain_type
 from .hidden_vectors import flatten_matrices, matrix_item
 from .options import MATRIX, InputOptions, Patterns, Roles
 from .source import Batch
@@ -79,7 +79,8 @@ def _find(name: str, columns: dict[str, pa.Array]) -> pa.Array | None:
         return columns[name]
     for at in (at for at, mark in enumerate(name) if mark == "."):
         holder = columns.get(name[:at])
-        if holder is not None and pa.types.is_struct(holder.type):
+        if holder is not None and pa.types.is_struct(plain_type(holder.type)):
+            holder = plain_array(holder)
             found = _find(name[at + 1 :], dict(zip(holder.type.names, holder.flatten(), strict=True)))
             if found is not None:
                 return found

@@ -237,3 +237,10 @@ def test_a_range_stands_in_for_the_index_that_another_file_stores(tmp_path):
 def test_an_append_takes_the_index_that_the_output_has(tmp_path, index, stored, expected):
     got = read(indexed(tmp_path / "a.parquet", index), stored=pa.schema(stored))
     assert got.columns == {"s": [0.5, 1.5, 2.5]} | expected
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "feather"])
+def test_a_column_of_intervals_keeps_its_ends(tmp_path, suffix):
+    frame = pd.DataFrame({"span": pd.arrays.IntervalArray.from_tuples([(0.5, 1.5), None, (2.5, 3.5)])})
+    getattr(frame, f"to_{suffix}")(tmp_path / f"a.{suffix}")
+    assert read(tmp_path / f"a.{suffix}").columns == {"span.left": [0.5, None, 2.5], "span.right": [1.5, None, 3.5]}
