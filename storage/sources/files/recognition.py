@@ -60,6 +60,11 @@ def _is_tfrecord(head: bytes) -> bool:
     return starts_with_header(head)
 
 
+def _is_text(head: bytes, encoding: str) -> bool:
+    text = head.decode(encoding, errors="replace").removesuffix("\ufffd")  # The last character may be cut.
+    return not re.search(r"[\0-\x08\x0e-\x1f\ufffd]", text)
+
+
 def _compressed_error(codec: str) -> DataError:
     return DataError(f"it is compressed with {codec} as a whole, and its format needs to seek. Unpack it.")
 
@@ -86,7 +91,9 @@ def _recognize(file: InputFile, options: InputOptions) -> str:
         if not stated and head[:4] in (b"PAR1", b"PARE") and opened.read_at(4, file.size - 4) == head[:4]:
             return "parquet"  # An encrypted one, whose first page cannot tell it from text that starts with "PARENT".
         codec = next((name for name, magic in _COMPRESSION.items() if magic.match(head)), None)
-        if not stated and (options.width or named in VECTOR_TYPES):
+        # `--width` may be meant for the arrays beside this file, or be left from the run before an append.
+        has_rows = named in _ROW_FORMATS and (codec or _is_text(head, options.encoding) or _is_tfrecord(head))
+        if not stated and not has_rows and (options.width or named in VECTOR_TYPES):
             if codec and re.search(f"{_PACKED_SUFFIX}$", file.path.lower()):
                 raise _compressed_error(codec)
             if named in VECTOR_TYPES:

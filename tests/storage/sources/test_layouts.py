@@ -151,3 +151,24 @@ def test_other_json_documents_are_refused(tmp_path):
 def test_a_json_file_of_one_row_is_read(tmp_path):
     assert len(read(put(tmp_path / "a.json", '{"id": 1, "v": [0.5, 1.5]}')).table) == 1
     assert len(read(put(tmp_path / "a.jsonl", '{"u": [0.5, 1.5], "v": [0.5, 1.5]}')).table) == 1
+
+
+@pytest.mark.parametrize("given", [{}, {"dtype": "float32"}])
+def test_text_is_never_read_as_headerless_binary(tmp_path, given):
+    for index in range(3):
+        np.save(tmp_path / f"{index}.npy", X[index])
+    put(tmp_path / "about.json", '{"model": "a model of 32 bytes"}')
+    assert np.array_equal(read(tmp_path, width=8, **given).matrix(), X[:3])
+    assert read(put(tmp_path / "a.csv", "é\n0.5\n"), width=1, **given).columns == {"é": [0.5]}
+    assert np.array_equal(read(put(tmp_path / "a.txt", X.tobytes()), width=8, dtype=X.dtype.name).matrix(), X)
+
+
+def test_a_dense_archive_may_use_the_names_of_sparse_parts(tmp_path):
+    np.savez(tmp_path / "a.npz", data=X, shape=X.shape, format=np.arange(len(X)))
+    assert np.array_equal(read(tmp_path / "a.npz").matrix(), X)
+
+
+def test_json_by_columns_is_refused_under_the_suffix_of_lines(tmp_path):
+    path = put(tmp_path / "a.jsonl", '{"a": {"x": 0.5, "y": 1.5}, "b": {"x": 2.5, "y": 3.5}}')
+    assert "by columns" in refusal(path)
+    assert read(path, features=("a.x", "a.y")).columns["a.y"] == [1.5]

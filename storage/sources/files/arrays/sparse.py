@@ -106,17 +106,19 @@ def join_sparse_parts(arrays: dict[str, Array]) -> dict[str, Array | SparseMatri
     joined: dict[str, Array | SparseMatrix] = dict(arrays)
     for prefix in [name.removesuffix("data") for name in arrays if name.endswith("data")]:
         parts = {part: arrays[prefix + part] for part in _PARTS if prefix + part in arrays}
-        if not (parts.keys() >= {"indices", "indptr"} or parts.keys() >= {"row", "col"} or "format" in parts):
+        stated = parts.get("format")
+        stated = stated if stated and stated.dtype.kind in "SU" and not stated.shape else None
+        if not (parts.keys() >= {"indices", "indptr"} or parts.keys() >= {"row", "col"} or stated):
             continue
         if "shape" not in parts:
             if "indptr" not in parts:
                 continue
             raise DataError(f"it holds the parts of a sparse matrix, but not its shape. {_SAVE_BY_ROWS}")
-        shape, stated = parts["shape"], parts.get("format")
+        shape = parts["shape"]
         if shape.dtype.kind not in "iu" or shape.shape not in ((1,), (2,), (3,)) or not parts["data"].shape:
             raise DataError(_DAMAGED)
         name = "csr" if "indptr" in parts else "coo"
-        if stated and stated.dtype.kind in "SU" and not stated.shape:
+        if stated:
             name = str(stated.as_one_row().slice(0, 1).astype(str).item())
         members = [prefix + part for part in parts]
         joined = {member: array for member, array in joined.items() if member not in members}

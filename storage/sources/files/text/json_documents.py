@@ -11,10 +11,11 @@ AS_LINES = (
 )
 
 
-def check_document(line: bytes, may_be_row: bool, is_alone: bool) -> None:
+def check_document(line: bytes, may_be_row: bool, is_alone: bool, names_features: bool) -> None:
     """Raise `DataError` if a file's only line is a table.
 
-    `may_be_row` says that the file's name states JSON Lines, and `is_alone` that no file is beside it.
+    `may_be_row` says that the file's name states JSON Lines, `is_alone` that no file is beside it, and
+    `names_features` that the user or a fit names the features.
     """
     try:
         document = json.loads(line)
@@ -32,13 +33,23 @@ def check_document(line: bytes, may_be_row: bool, is_alone: bool) -> None:
             f"it is one JSON object that seems to hold a whole table. {AS_LINES} "
             "If it really is a single row, give the file the suffix .jsonl."
         )
+    if is_alone and not names_features and len(values) > 1 and _shared_keys(document):
+        raise DataError(
+            f"it is one JSON object that seems to hold a table by columns. {AS_LINES} "
+            "If it really is a single row, name its features with --features."
+        )
+
+
+def _shared_keys(document: dict[str, Any]) -> list[str]:
+    """The keys of the values, if all are objects with the same ones."""
+    first, *others = document.values()
+    is_alike = isinstance(first, dict) and all(isinstance(v, dict) and v.keys() == first.keys() for v in others)
+    return list(first) if is_alike else []
 
 
 def _is_pandas_table(document: dict[str, Any]) -> bool:
     """In the orientations "split" and "table", or in "columns" or "index" with numbers as the index."""
     if "data" in document and isinstance(document["data"], list) and document.keys() & {"columns", "schema"}:
         return True
-    first, *others = document.values()
-    if not isinstance(first, dict) or not all(isinstance(v, dict) and v.keys() == first.keys() for v in others):
-        return False
-    return bool(first) and (all(map(str.isdigit, first)) or all(map(str.isdigit, document)))
+    keys = _shared_keys(document)
+    return bool(keys) and (all(map(str.isdigit, keys)) or all(map(str.isdigit, document)))

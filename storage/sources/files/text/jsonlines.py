@@ -92,7 +92,7 @@ class _Sample:
         with open_lines(file, options) as lines:
             for position, block in _blocks(lines, 0, math.inf, min(budget.bytes, 2**20)):
                 if not self._rows and lines.at_end and len(rows := _filled_lines(block)) == 1:
-                    check_document(rows[0], bool(_LINES_SUFFIX.search(file.path)), is_alone)
+                    check_document(rows[0], bool(_LINES_SUFFIX.search(file.path)), is_alone, bool(roles.features))
                 self._add(block)
                 if position + len(block) >= budget.bytes:
                     break
