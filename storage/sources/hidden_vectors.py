@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from ...quantization.errors import BadValueError
 from ..base.columns import is_bytes, is_fractional, is_numeric, is_text, is_vector, item_type, plain_array
 from .options import InputOptions, Roles
-from .text_vectors import as_cells, is_vector_text, parse_vectors
+from .text_vectors import as_cells, holds_fractions, is_vector_text, parse_vectors
 
 _SAMPLED_CELLS = 64
 # A few whole numbers are more often a date, a phone number or some tags.
@@ -88,6 +88,8 @@ def settle_vectors(
             is_feature = is_named and 2 * len(found) > len(values)
             if not is_named and 2 * len(found) > len(values):
                 unread |= _unread_text(name, found, options)
+            elif not is_named and 2 * holds_fractions(values).sum() > len(values):
+                unread[name] = "Write each value as a list such as [0.1, 0.2], and name the column in --features."
         if is_feature:
             schema = schema.set(schema.get_field_index(name), pa.field(name, pa.list_(item)))
     return schema, unread

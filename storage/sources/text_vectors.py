@@ -19,6 +19,9 @@ _SPARSE = rf"\(\d+,\s*\[.*\],\s*\[.*\]\)|[^:]*\d: ?{_NUMBER}([, ]+\d+: ?{_NUMBER
 # Without brackets, two numbers could be one with a decimal comma or with its thousands marked.
 _TWO_FRACTIONS = r"[-+]?\d*\.\d+(e[-+]?\d+)?[\s,;|]+[-+]?\d*\.\d+(e[-+]?\d+)?"
 _GROUPED = r"[-+]?[1-9]\d{0,2}([, ]\d{3})+([.,]\d*)?"
+_INTERVAL = r"\([^][()]*\]|\[[^][()]*\)"  # As pandas.cut labels its bins.
+_EMPTY_ITEM = r"[[,;]\s*[,;]|\|\s*\|"
+_FRACTION = r"[-+]?\d*\.\d+(e[-+]?\d+)?f?"
 _VECTOR = rf"(?s:{_OPENING}{_ITEMS}+{_END}|{_ITEMS}{{2,}}{_END}|{_TWO_FRACTIONS}|{_SPARSE})"
 """Text that holds several numbers. It also matches some single ones, with their thousands marked."""
 
@@ -36,14 +39,19 @@ def _holds(cells: pa.Array, pattern: str) -> np.ndarray:
 
 def is_vector_text(cells: pa.Array) -> np.ndarray:
     """bool `[cells]`: whether each trimmed cell holds several numbers."""
-    return matches(cells, _VECTOR) & ~matches(cells, _GROUPED)
+    return matches(cells, _VECTOR) & ~matches(cells, f"{_GROUPED}|{_INTERVAL}")
+
+
+def holds_fractions(cells: pa.Array) -> np.ndarray:
+    """bool `[cells]`: whether each cell has three fractions in a row, whatever surrounds them."""
+    return _holds(cells, rf"{_FRACTION}([\s,;|:/]+{_FRACTION}){{2}}")
 
 
 def split_vectors(cells: pa.Array, decimal_comma: bool) -> tuple[pa.ListArray, Faults]:
     """The text of the numbers in each trimmed cell, with a matrix's rows joined. A cell at fault is null."""
     faults = dict[int, str]()
     # Nearly all cells are numbers in one pair of square brackets, and need none of the other patterns.
-    is_plain = not _holds(cells, r"""^[^[]|[^]]$|.\[|[({'"|:]|\.\.\.""").any()
+    is_plain = not _holds(cells, r"""^[^[]|[^]]$|.\[|[({'"|:]|\.\.\.|""" + _EMPTY_ITEM).any()
     tests = {} if is_plain else _fault_tests(cells)
     if not decimal_comma and (pointless := ~_holds(cells, r"\.") & cells.is_valid().to_numpy(False)).any():
         problem = "seems to have decimal commas. Write points, or for CSV pass --decimal ','."
@@ -99,6 +107,7 @@ def _fault_tests(cells: pa.Array) -> dict[str, np.ndarray]:
     is_sparse = matches(cells, _SPARSE)
     return {
         "is not a vector such as [1, 2].": is_valid & ~(bracketed | bare),
+        "has an empty item. Write nan for a missing value.": _holds(cells, _EMPTY_ITEM),
         "lost values when it was printed. Write the column again from lists, as tolist() gives them.": is_cut,
         "is a sparse vector. Write it in full, or as lists of indices and values for --sparse.": is_sparse,
     }

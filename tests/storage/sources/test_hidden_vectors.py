@@ -124,3 +124,22 @@ def test_a_batch_in_memory_is_read_as_its_file_is():
     batch = pa.record_batch({"t": ["0.5;1.5"], "m": [[[0.5], [1.5]]]})
     got = conform_batch(batch, Roles(features=("t", "m")), {"t": 2, "m": 2})
     assert got.to_pylist() == [{"t": [0.5, 1.5], "m": [0.5, 1.5]}]
+
+
+@pytest.mark.parametrize(
+    "cell", ["<0.5,1.5,2.5>", '{"values": [0.5, 1.5, 2.5]}', "0.5:1.5:2.5", "[0.5f, 1.5f, 2.5f]", "b'[0.5, 1.5, 2.5]'"]
+)
+def test_a_vector_in_a_form_that_is_not_read_is_reported(tmp_path, cell):
+    assert "such as [0.1, 0.2]" in read(write(tmp_path / "a.parquet", [cell])).unread_vectors["emb"]
+
+
+@pytest.mark.parametrize("cell", ["(0.5, 1.5]", "10.0.0.1,10.0.0.2", "from 0.5 to 1.5 or 2.5"])
+def test_other_text_with_fractions_is_not_reported(tmp_path, cell):
+    assert read(write(tmp_path / "a.parquet", [cell])).unread_vectors == {}
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("cell", ["[0.5,, 2.5]", "[, 0.5, 2.5]", "0.5;;2.5;3.5"])
+def test_an_empty_item_does_not_shift_the_others(tmp_path, suffix, cell):
+    got = read(write(tmp_path / f"a.{suffix}", [cell, *["[0.5, 1.5]"] * 2]), features=("emb",))
+    assert got.columns["emb"] == [None, [0.5, 1.5], [0.5, 1.5]] and "has an empty item" in got.problems[0]
