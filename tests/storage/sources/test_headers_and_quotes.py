@@ -2,6 +2,7 @@
 
 import gzip
 
+import pandas as pd
 import pytest
 
 from featpack.quantization import ConfigError, DataError
@@ -121,3 +122,32 @@ def test_bad_options(given):
 def test_a_number_above_the_header_is_a_title(tmp_path):
     with pytest.raises(DataError, match="--skip-rows"):
         read(put(tmp_path / "a.csv", "2024\na,b\n0.5,1\n"))
+
+
+@pytest.mark.parametrize(
+    "content", ["5\n0.5\n1.5\n", "u0,5\nu1,0.5\n", "u0,0\nu1,0.5\n", "0,1\n1,0.5\n", "u0,,x\nu1,0.5,y\n"]
+)
+def test_a_short_first_row_that_passes_for_names_gets_a_warning(tmp_path, content):
+    path = put(tmp_path / "a.csv", content)
+    assert "--no-header" in read(path).notes[0]
+    assert len(read(path, no_header=True).table) == content.count("\n")
+
+
+@pytest.mark.parametrize("first", ["0,0,0", "u0,,"])
+def test_a_first_row_of_zeros_or_blanks_is_data(tmp_path, first):
+    path = put(tmp_path / "a.csv", f"{first}\n0.5,1.5,2.5\n")
+    assert "--no-header" in refusal(path)
+    assert read(path, no_header=True).columns["f2"][1] == 2.5
+
+
+@pytest.mark.parametrize("names", [["0"], ["0", "1"], ["[0, 10]", "[10, 20]"], ["(0.5, 1.0]", "(1.0, 2.0]"]])
+def test_names_that_pandas_gives_are_a_header(tmp_path, names):
+    pd.DataFrame([[0.5] * len(names)], columns=names).to_csv(tmp_path / "a.csv", index=False)
+    got = read(tmp_path / "a.csv")
+    assert (got.columns, got.notes) == ({name: [0.5] for name in names}, [])
+
+
+@pytest.mark.parametrize("names", ["0 1", "0 1 2", "id 0 1"])
+def test_spaced_columns_keep_a_header_of_numbers(tmp_path, names):
+    path = put(tmp_path / "a.txt", f"{names}\n{' '.join('0.5' for _ in names.split())}\n")
+    assert read(path, **advised(refusal(path))).columns == {name: [0.5] for name in names.split()}

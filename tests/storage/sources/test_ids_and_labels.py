@@ -117,3 +117,11 @@ def test_a_stray_word_in_an_id_file_is_named_with_its_line(tmp_path):
     path = str(put(tmp_path / "ids.txt", "1\n2\n3\nTotal\n"))
     assert "ids.txt, line 4" in (message := refusal(tmp_path / "x.npy", id_file=path)) and "--text-columns" in message
     assert read(tmp_path / "x.npy", id_file=path, text_columns="id").columns["id"] == ["1", "2", "3", "Total"]
+
+
+@pytest.mark.parametrize(
+    ("role", "cells"), [("id", ["1.23457E+17", "1.23458E+17"]), ("label", ["0.5", "1.5", "Total"])]
+)
+def test_fractions_never_become_text_in_silence(tmp_path, role, cells):
+    got = column(tmp_path, cells, **{role: "k"})
+    assert got.columns["k"] == cells and "--text-columns" in got.notes[0]

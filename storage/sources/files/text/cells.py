@@ -194,7 +194,14 @@ def _key_type(name: str, counts: np.ndarray, roles: Roles, notes: list[str]) -> 
     total, words, stored = counts.sum() - counts[CellKind.MISSING], counts[CellKind.WORD], roles.stored_type(name)
     if stored is not None and is_text(stored):
         return pa.string()
-    if 2 * whole <= total or (counts[CellKind.WHOLE] and stored is not None and pa.types.is_floating(stored)):
+    if 2 * whole <= total:
+        if 2 * (whole + counts[CellKind.FRACTION]) > total and (words or name == roles.id):
+            notes.append(
+                f"The column {name!r} is mostly numbers, but not all are exact integers, so it is text. Remove any "
+                "row of totals, and write integers in full. If the column is text, say so with --text-columns."
+            )
+        return None
+    if counts[CellKind.WHOLE] and stored is not None and pa.types.is_floating(stored):
         return None
     if whole + words == total and words <= max(_STRAY_WORDS, _STRAY_SHARE * total):
         return pa.uint64() if counts[CellKind.UNSIGNED] else pa.int64()

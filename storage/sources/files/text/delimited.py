@@ -102,7 +102,7 @@ def _ragged_message(table: Table, head: list[str], options: InputOptions) -> str
         advice = f"{ESCAPE_ADVICE} {advice}"
     if options.no_header:
         return f"most rows do not have as many fields as the first, {shown(table.header)}. {advice}"
-    if table.has_empty_tail and any(name.lstrip("-")[:1].isdigit() for name in table.header):
+    if table.has_empty_tail:
         advice = f"If that line is data, pass --no-header. {advice}"
     return f"most rows do not fit the header, read as {shown(table.names)}. {advice}"
 

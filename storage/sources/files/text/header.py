@@ -17,6 +17,7 @@ _NO_DELIMITER = "\x1f"
 _NUMBER = r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?"
 _SPACED_ROW = re.compile(rf"([^ \t]++)((?: {_NUMBER})++) ?")
 _FLOATS = [CellKind.FRACTION, CellKind.WHOLE, CellKind.VECTOR, CellKind.INTEGER_VECTOR]
+_VECTORS = [CellKind.VECTOR, CellKind.INTEGER_VECTOR, CellKind.VECTOR_TEXT]
 _VALUES = [kind for kind in CellKind if kind not in (CellKind.MISSING, CellKind.WORD)]
 
 
@@ -29,7 +30,7 @@ def check_spaced_rows(lines: list[str], options: InputOptions) -> None:
     delimiter = stated_delimiter(options)
     if not lines or delimiter not in (None, " ") or options.has_header:
         return
-    counted = re.fullmatch(r"\d+ (\d+) ?", lines[0]) if len(lines) > 1 else None  # word2vec's rows and dimensions.
+    counted = re.fullmatch(r"[1-9]\d* (\d+) ?", lines[0]) if len(lines) > 1 else None  # word2vec's shape.
     rows = [row for line in lines[bool(counted) :] if (row := _SPACED_ROW.fullmatch(line))]
     widths = {row[2].count(" ") for row in rows}
     if len(rows) < len(lines) - bool(counted) or len(widths) > 1 or not any("." in row[2] for row in rows):
@@ -38,6 +39,10 @@ def check_spaced_rows(lines: list[str], options: InputOptions) -> None:
         return
     if (counted and widths != {int(counted[1])}) or (delimiter and options.no_header and not counted):
         return
+    if not counted and not options.no_header and re.fullmatch(r"\S+( \d+)+ ?", lines[0]):
+        if delimiter:  # Integers above fractions may be names, which is for `check_header` to say.
+            return
+        raise DataError("its columns are separated by spaces. Read it with --delimiter ' '")
     flags = "--delimiter ' ' --no-header" + f" --skip-rows {options.skip_rows + 1}" * bool(counted)
     if not counted and all(re.fullmatch(_NUMBER, row[1]) for row in rows):
         raise DataError(f"it holds rows of numbers separated by spaces. Read it with {flags}")
@@ -64,27 +69,33 @@ def delimiter_without_header(lines: list[str], options: InputOptions) -> str:
 def check_header(header: list[str], counts: np.ndarray, cells: Cells, roles: Roles, path: str) -> str:
     """Raise `HeaderError` if the names read as a row like those that `counts` describes. Returns a warning, or ""."""
     known = {name.casefold() for name in (*roles.as_used.names, *roles.as_dropped.names)}
-    kinds = cells.classify(pa.array(header, pa.string()))
-    is_word = kinds == CellKind.WORD
-    is_value = ~is_word & np.array([bool(name) for name in header])
-    if not is_value.any() or any(name.casefold() in known for name in header):
+    if any(name.casefold() in known for name in header):
         return ""
+    kinds, is_blank = cells.classify(pa.array(header, pa.string())), np.array([not name for name in header])
     holds_values = counts[:, _VALUES].sum(axis=1) > counts[:, CellKind.WORD]
+    # A name such as [0, 10] is no value of a column of single numbers.
+    is_word = (kinds == CellKind.WORD) | (np.isin(kinds, _VECTORS) & holds_values & ~counts[:, _VECTORS].any(axis=1))
+    is_value = ~is_word & ~is_blank
     is_named = (is_word & holds_values).any() or (is_word.any() and not counts.any())
-    floats, below = np.isin(kinds, _FLOATS).sum(), counts[is_value]
+    warning = (
+        f"The first line of {path}, {shown(header)}, was read as a header. If it is data, pass --no-header. "
+        "If not, --has-header ends this warning."
+    )
+    if not is_value.any():  # The blanks may be a row's missing numbers.
+        return warning if not is_named and (is_blank & holds_values)[1:].any() else ""
+    floats, below = np.isin(kinds[is_value], _FLOATS).sum(), counts[is_value]
     numbers = [name for name, chosen in zip(header, is_value, strict=True) if chosen]
     first = int(numbers[0]) if kinds[is_value][0] == CellKind.INTEGER else 0
     is_count = numbers == [str(first + at) for at in range(len(numbers))]
     # Such as years or wavelengths, above columns in which no row has an integer.
     is_unlike = (kinds[is_value] == CellKind.INTEGER).all() and not below[:, CellKind.INTEGER].any()
+    is_unlike &= len(set(numbers)) == len(numbers)
     if 2 * floats >= len(header) or not (is_named or is_unlike or (is_count and first in (0, 1))):
         raise HeaderError(
             f"its first line, {shown(header)}, is data and not a header. Pass --no-header. If those really are the "
             "columns' names, pass --has-header."
         )
-    if floats or not (is_named or (is_count and (is_unlike or below[:, _FLOATS].any()))):
-        return (
-            f"The first line of {path}, {shown(header)}, was read as a header. If it is data, pass --no-header. "
-            "If not, --has-header ends this warning."
-        )
-    return ""
+    # A row's first numbers can count by chance, unless the line is just what pandas writes above floats.
+    is_from_pandas = first == 0 and (is_blank[0] or (is_unlike and not is_word.any()))
+    is_sure_count = is_count and (len(numbers) > 2 or (is_unlike and len(numbers) > 1) or is_from_pandas)
+    return warning if floats or not (is_named or (is_sure_count and (is_unlike or below[:, _FLOATS].any()))) else ""
