@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
 
 from ...quantization.errors import ConfigError, DataError
+from ..base.columns import is_text, plain_array, plain_type
 from ..errors import UnknownIdError
 from ..output.folder import Output
 from ..table.roles import Edges
@@ -33,6 +35,15 @@ def endpoint_tables(output: Output, name: str) -> tuple[str, str]:
     return edges.src_table, edges.dst_table
 
 
+def _node_rows(nodes: RowStore, ids: pa.Array) -> np.ndarray:
+    """-1 for an unknown node. A shard stores UUIDs as plain 16 bytes, and the nodes may have them as text."""
+    rows = nodes.rows_of(ids, allow_unknown=True)
+    if plain_type(ids.type) == pa.binary(16) and is_text(plain_type(nodes.schema.field(nodes.id_column).type)):
+        unknown = rows < 0
+        rows[unknown] = nodes.rows_of(plain_array(ids).filter(unknown).cast(pa.uuid()), allow_unknown=True)
+    return rows
+
+
 def _endpoints(output: Output, name: str, ends: list[tuple[str, str]]) -> Iterator[list[np.ndarray]]:
     """For each batch of edges, the node rows of each `(column, node table)`."""
     stores = {table: RowStore(output, table) for _, table in ends}
@@ -42,7 +53,7 @@ def _endpoints(output: Output, name: str, ends: list[tuple[str, str]]) -> Iterat
         for column, table in ends:
             ids = batch.column(column)
             try:
-                rows = stores[table].rows_of(ids, allow_unknown=True)
+                rows = _node_rows(stores[table], ids)
             except ConfigError as error:
                 raise DataError(f"{context}, column {column!r} cannot refer to the table {table!r}: {error}") from None
             for row in np.flatnonzero(rows < 0)[:1].tolist():

@@ -46,10 +46,10 @@ def test_stored_bytes_match_text_in_either_case_with_or_without_hyphens(tmp_path
         store.rows_of(["no uuid"])
 
 
-@pytest.mark.parametrize("ends", ["uuid", "text"])
-def test_edges_find_nodes_with_uuids(tmp_path, ends):
+@pytest.mark.parametrize(("nodes", "ends"), [("uuid", "uuid"), ("uuid", "text"), ("text", "uuid")])
+def test_edges_find_nodes_with_uuids(tmp_path, nodes, ends):
     tables = {
-        "nodes": ({"id": COLUMNS["uuid"], "v": [0.0, 1, 2]}, {"id": "id"}),
+        "nodes": ({"id": COLUMNS[nodes], "v": [0.0, 1, 2]}, {"id": "id"}),
         "edges": ({"a": COLUMNS[ends], "b": COLUMNS[ends].take([2, 0, 1])}, {"src": "a", "dst": "b"}),
     }
     assert edge_rows(Output(pack_tables(tmp_path, tables)), "edges").tolist() == [[0, 1, 2], [2, 0, 1]]
