@@ -158,7 +158,8 @@ class ClassCollector:
             counts = np.repeat(counts, self._width, axis=1)
             for feature in np.flatnonzero(has_missing):
                 counts[:, feature] = rows - self._missing[feature, :classes]
-        return ClassSums(self._labels.tolist(), rows, self._sums[:classes], counts, self._refusal)
+        labels: list[Any] = self._labels.tolist()
+        return ClassSums(labels, rows, self._sums[:classes], counts, self._refusal)
 
 
 def _label_array(labels: list[Label]) -> np.ndarray:

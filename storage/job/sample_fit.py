@@ -43,7 +43,7 @@ def shortfall(table: TablePlan, sampled: Fit, full: Fit, statistics: Statistics)
         now, best = _shares(measured), _shares(predicted)
         ruined = (now > best + _RUINED) | (model_goal & (best < _NEGLIGIBLE) & (now >= _NEGLIGIBLE))
         if ruined.any():
-            return f"lacked values of {listing(measured.names[j] for j in np.flatnonzero(ruined))}"
+            return f"lacked values of {listing(measured.names[j] for j in np.flatnonzero(ruined).tolist())}"
         error, least = (float(now[0]), float(best[0])) if index else (_total(full, measured), _total(full, predicted))
         if error > least * (1 + _ERROR_MARGIN) + _NEGLIGIBLE:
             return f"had an error of {error:.3g}, against {least:.3g}"
