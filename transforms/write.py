@@ -15,6 +15,7 @@ from ..quantization.errors import BadValueError
 from ..quantization.quality.damage import Damage
 from ..quantization.scheme import scheme_names
 from ..quantization.statistics.table import Statistics
+from ..storage.access.shapes import is_regular_without_nulls
 from ..storage.base.consecutive import ConsecutiveIds
 from ..storage.filesystems import files
 from ..storage.job.folder import STAGED_SUFFIX, JobFile, Receipt, new_attempt
@@ -129,7 +130,8 @@ def _pack(plan: Plan, unit: int, fit: Fit, gather: bool, sample: bool) -> tuple[
     if spec.edges:
         extras = [name for name in extras if name not in (spec.edges.src, spec.edges.dst)]
     written = passed_bytes = arrow_bytes = 0
-    ids = ConsecutiveIds()
+    ids, null_columns = ConsecutiveIds(), set[str]()
+    watched = [name for name in spec.passed if is_regular_without_nulls(columns.schema.field(name).type)]
     with ExitStack() as stack:
         reject_sinks: list[BinaryIO] = []
 
@@ -152,6 +154,7 @@ def _pack(plan: Plan, unit: int, fit: Fit, gather: bool, sample: bool) -> tuple[
                 arrow_bytes += batch.nbytes
                 if spec.id:
                     ids.add(batch.column(spec.id))
+                null_columns.update(name for name in watched if batch.column(name).null_count)
                 meter.add(rows)
                 if collector:
                     collector.add(rows)
@@ -161,6 +164,7 @@ def _pack(plan: Plan, unit: int, fit: Fit, gather: bool, sample: bool) -> tuple[
         rejected=reader.rejected,
         empty_rows=reader.empty_rows,
         passed_bytes=passed_bytes,
+        null_columns=sorted(null_columns),
         shard=Shard(
             path=path,
             rows=written,

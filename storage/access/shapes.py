@@ -35,6 +35,11 @@ def _has_numbers(kind: pa.DataType) -> bool:
     return any(test(item) for test in tests) and not pa.types.is_interval(item)
 
 
+def is_regular_without_nulls(kind: pa.DataType) -> bool:
+    """Whether nulls alone decide if a column of this type is regular. A job records which such columns have any."""
+    return bool(pa.types.is_primitive(kind) and _has_numbers(kind) and not pa.types.is_floating(kind))
+
+
 def _shape(array: pa.Array) -> list[int] | None:
     items, shape = plain_array(array), []
     if is_vector(items.type):
@@ -60,11 +65,17 @@ def common_shapes(parts: Iterable[Shapes]) -> Shapes:
 
 
 def table_shapes(table: OutputTable, columns: list[str]) -> Shapes:
-    """The shapes of those `columns` that are regular. Scans the shards where the type does not decide it."""
+    """The shapes of those `columns` that are regular. Scans the shards where the manifest does not decide it."""
     kinds = {field.name: field.type for field in table.entry.shard_schema if field.name in columns}
     floats = {name for name, kind in kinds.items() if pa.types.is_floating(kind)}
     to_scan = [name for name, kind in kinds.items() if _has_numbers(kind) and name not in floats]
     shapes: Shapes = {name: [] for name in floats}
+    recorded = [run.null_columns for run in table.entry.runs]
+    if None not in recorded and not is_mapped_in_place(table):  # A scan could fetch every shard.
+        decided = {name for name in to_scan if is_regular_without_nulls(kinds[name])}
+        with_nulls = {name for names in recorded for name in names or ()}
+        shapes |= {name: [] for name in to_scan if name in decided and name not in with_nulls}
+        to_scan = [name for name in to_scan if name not in decided]
     if not to_scan:
         return shapes
     if is_mapped_in_place(table):

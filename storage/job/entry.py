@@ -154,6 +154,7 @@ class EntryWriter:
         for index, shard in enumerate(shards if kind.published else ()):
             shard.staged = shard.path
             shard.path = published_name(self._table.name, self._plan.job, index, len(shards), kind.suffix)
+        nulls = [receipt.null_columns for receipt in self._receipts]
         return Run(
             name=self._plan.run_name,
             request=self._plan.request,
@@ -161,6 +162,7 @@ class EntryWriter:
             rejected=sum(receipt.rejected for receipt in self._receipts),
             rejects=[rejects] if rejects else [],
             fit_rows=self._fitted.sampled_rows,
+            null_columns=None if None in nulls else sorted({name for names in nulls for name in names or ()}),
             plan=self._folder.plan,
             shards=shards,
             **saved,

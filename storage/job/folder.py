@@ -122,6 +122,8 @@ class Receipt(Record):
     """Empty CSV rows skipped, by file."""
     passed_bytes: int
     """The size of the columns passed through, but for the id and label."""
+    null_columns: list[str] | None = None
+    """As in `Run`."""
     shard: Shard
     rejects: RelativePath | None
     summaries: RelativePath

@@ -57,6 +57,8 @@ class Run(Record):
     """If the run made its fit from a sample, the rows in that."""
     lean: bool = False
     """Whether the run keeps no statistics. `summaries` is then a placeholder."""
+    null_columns: list[str] | None = None
+    """The passed-through columns of integers, booleans or times that have a null. The first release has no record."""
     plan: RelativePath
     summaries: RelativePath
     quality: RelativePath

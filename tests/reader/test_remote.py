@@ -44,6 +44,7 @@ def test_workers_download_each_byte_once(bucket, numbered_outputs, shards, tmp_p
     monkeypatch.setenv("FEATPACK_CACHE", str(tmp_path))
     remote, log = upload(numbered_outputs[shards], f"{bucket}/once-{shards}"), tmp_path / "log"
     dataset, open_remote = PackedDataset(remote, 50, buffer_bytes=5000), RemoteFile.of
+    assert not list(tmp_path.rglob("*.shapes"))  # Opening has read no shard.
 
     def logged(file, fetch):
         def counted(start, stop):
@@ -78,7 +79,7 @@ def test_export_reads_and_writes_there(bucket, numbered_outputs, tmp_path):
 def test_nothing_is_cached_from_a_damaged_shard_or_copy(bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("FEATPACK_CACHE", str(cache := tmp_path / "cache"))
     ids = np.arange(1000, 1020, 2)
-    (shard,) = pack(tmp_path, {"id": ids, "v": np.arange(10.0)}, id="id").shards
+    (shard,) = pack(tmp_path, {"id": ids, "v": np.arange(10.0), "tags": [[1, 2]] * 10}, id="id", keep=["tags"]).shards
     remote, whole = upload(tmp_path / "out", f"{bucket}/damaged"), (tmp_path / "out" / shard.path).read_bytes()
     damaged = whole.replace(ids.tobytes(), ids[::-1].tobytes())
     write_bytes(f"{remote}/{shard.path}", damaged)

@@ -212,8 +212,9 @@ def test_no_index_is_built_from_a_damaged_parquet_page(tmp_path):
 
 
 def test_damaged_cached_shapes_are_built_again(tmp_path):
-    output = numbered(tmp_path, "parquet")
-    assert table_shapes(Output(output).table(), ["y"]) == {"y": []}
+    table = Output(output := numbered(tmp_path, "parquet")).table()
+    table.entry.runs[0].null_columns = None  # As in the first release.
+    assert table_shapes(table, ["y"]) == {"y": []}
     (shapes,) = output.glob(".cache/*.shapes")
     shapes.write_bytes(shapes.read_bytes().replace(b'"y"', b'"z"'))
-    assert table_shapes(Output(output).table(), ["y"]) == {"y": []}
+    assert table_shapes(table, ["y"]) == {"y": []}
