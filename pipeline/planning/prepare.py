@@ -250,6 +250,7 @@ def _plan_table(
 ) -> tuple[TablePlan, list[Unit]]:
     config, reused, source = table.config, table.reused, table.source
     roles, notes = _roles(config, reused, table.existing), list[str]()
+    roles = replace(roles, inherited=tuple(source.options.model_fields_set - table.requested.model_fields_set))
     if reused and reused.spec and not source.fragments:  # A fit from saved statistics, with no rows to read.
         spec, units, baselines = reused.spec, list[Unit](), None
     else:

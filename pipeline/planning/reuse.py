@@ -224,6 +224,10 @@ def inherit(config: TableConfig, existing: OutputTable) -> TableConfig:
     last = existing.run_input(entry.runs[-1])
     # An earlier run's id and label files would give the new rows the old rows' ids and labels.
     carried: dict[str, Any] = last.input_options.without(*SIDE_FILE_OPTIONS).to_plain()
+    if config.no_header or config.has_header:
+        carried = {key: value for key, value in carried.items() if key not in ("no_header", "has_header")}
+    if carried.get("input_format") == "binary":  # --width implies it, and lets a file with a header be recognised.
+        del carried["input_format"]
     carried |= {"keep": last.keep, "drop": last.drop} | lean
     return TableConfig(**carried | config.model_dump(exclude_unset=True) | fixed)
 
@@ -250,7 +254,10 @@ def conform(spec: TableSpec, fit: Fit, existing: OutputTable) -> TableSpec:
         have, want = schema.field(name), stored.field(name)
         if have.type != want.type:
             if not _widens(have.type, want.type):
-                raise DataError(f"--append: the column {name!r} holds {have.type}, but the output has {want.type}.")
+                raise DataError(
+                    f"--append: the column {name!r} holds {have.type}, but the output has {want.type}. Write the new "
+                    "files with that type, or pack all files again in one type with --overwrite."
+                )
             schema = schema.set(schema.get_field_index(name), want)
     passed = [name for name in stored.names if name in spec.passed]
     changes: dict[str, Any] = {"passed": passed, "source_schema": encode_schema(schema)}
@@ -264,4 +271,4 @@ def _widens(have: pa.DataType, want: pa.DataType) -> bool:
         return True
     if types.is_floating(have) and types.is_floating(want):
         return bool(have.bit_width <= want.bit_width)
-    return {have, want} <= {pa.string(), pa.large_string()}
+    return {have, want} in ({pa.string(), pa.large_string()}, {pa.binary(), pa.large_binary()})

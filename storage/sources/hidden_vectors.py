@@ -42,13 +42,19 @@ def flatten_matrices(array: pa.Array, name: str, problems: list[BadValueError]) 
 
 
 def candidates(schema: pa.Schema, roles: Roles) -> pa.Schema:
-    """The columns that may hide a vector, and have no role but that of a feature."""
+    """The columns and struct fields that may hide a vector, and have no role but that of a feature."""
     return pa.schema(
-        field
+        part
         for field in schema
-        if (is_text(item_type(field.type)) or is_bytes(field.type) or matrix_item(field.type) is not None)
-        and (roles.names_feature(field.name) or not (field.name in roles.as_used or field.name in roles.as_dropped))
+        if roles.names_feature(field.name) or not (field.name in roles.as_used or field.name in roles.as_dropped)
+        for part in _fields(field)
+        if is_text(item_type(part.type)) or is_bytes(part.type) or matrix_item(part.type) is not None
     )
+
+
+def _fields(field: pa.Field) -> list[pa.Field]:
+    """The column, or a struct's innermost fields under their dotted names."""
+    return [part for child in field.flatten() for part in _fields(child)] if pa.types.is_struct(field.type) else [field]
 
 
 def first_values(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> dict[str, pa.Array]:
@@ -57,6 +63,8 @@ def first_values(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> dict[s
     for batch in batches:
         for name in set(schema.names) - found.keys():
             values = as_cells(batch[name]) if is_text(item_type(batch[name].type)) else batch[name]
+            if is_text(values.type):
+                values = values.filter(pc.not_equal(values, "[]"))
             if values.null_count < len(values):
                 found[name] = values.drop_null()[:_SAMPLED_CELLS]
         if len(found) == len(schema):
@@ -68,8 +76,8 @@ def settle_vectors(
     schema: pa.Schema, samples: Mapping[str, pa.Array], options: InputOptions, roles: Roles
 ) -> tuple[pa.Schema, dict[str, str]]:
     """The schema with lists for the hidden vectors that are features, and the others as `Survey.unread_vectors`."""
-    unread = {}
-    for name in filter(samples.__contains__, schema.names):
+    unread, owners = {}, {part.name: field.name for field in schema for part in _fields(field)}
+    for name in filter(samples.__contains__, owners):
         values, is_named = samples[name], roles.names_feature(name)
         if (item := matrix_item(values.type)) is not None:
             problems: list[BadValueError] = []
@@ -90,7 +98,10 @@ def settle_vectors(
                 unread |= _unread_text(name, found, options)
             elif not is_named and 2 * holds_fractions(values).sum() > len(values):
                 unread[name] = "Write each value as a list such as [0.1, 0.2], and name the column in --features."
-        if is_feature:
+        if owners[name] != name:
+            if name in unread:
+                unread[owners[name]] = f"Its field is {name!r}. {unread.pop(name) or 'Name that in --features.'}"
+        elif is_feature:
             schema = schema.set(schema.get_field_index(name), pa.field(name, pa.list_(item)))
     return schema, unread
 
@@ -115,6 +126,11 @@ def _float_type(cells: list[bytes]) -> str | None:
             is_two_halves = kind.itemsize == 8 and _is_usual(np.frombuffer(content, np.float32)[::2])
             if _is_usual(np.frombuffer(content, kind)) and not is_two_halves:
                 return kind.name
+    if len(sizes) == 1 and len(cells[0]) >= 16 and len(cells[0]) % 2 == 0:
+        halves = np.frombuffer(b"".join(cells), np.float16)
+        # Most pairs of bytes are a float16. But those of a hash are often large, and those of ASCII never negative.
+        if len(halves) >= 64 and (np.abs(halves) < 100).all() and (halves < 0).any():
+            return "float16"
     return None
 
 

@@ -151,6 +151,8 @@ class Roles:
     """Those of `exact` that hold the node ids of edges."""
     stored: pa.Schema | None = None
     """For an append or a check: the columns of the output. Where input can be read in two ways, these decide."""
+    inherited: tuple[str, ...] = ()
+    """For an append: the input options that come from the last run, and so may be untrue of the new files."""
 
     @cached_property
     def keys(self) -> tuple[str, ...]:

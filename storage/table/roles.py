@@ -218,6 +218,7 @@ def resolve(
 def unread_vector_note(field: pa.Field, problem: str, features: list[str] | None) -> str:
     """The warning for one of a survey's `unread_vectors`. `features` would pack it, or are None under a reused fit."""
     form = "bytes" if is_bytes(field.type) else "text" if is_text(item_type(field.type)) else "lists of lists"
+    form = "part of a struct" if pa.types.is_struct(field.type) else form
     if features is None:
         advice = "To pack it, fit again and name it in --features."
     elif len(features) > _MAX_ADVISED or any("," in name for name in features):

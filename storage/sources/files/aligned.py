@@ -23,7 +23,7 @@ _BATCH_ROWS = 2**16
 _SHARED_OPTIONS = ("encoding", "quote", "escape", "decimal", "missing", "keep_empty_rows", "sample_rows")
 _HEADER_RULE = (
     "A CSV file of {role}s has a header unless you pass --no-header, which also applies to CSV input. "
-    "A .txt file never has one."
+    "A .txt file never has one, so rename the file if only it lacks a header."
 )
 
 

@@ -65,6 +65,8 @@ class FileDetails:
     """The columns of its data frame's index, with the range of each that it does not store. Not stored."""
     ranges: dict[str, IndexRange] = field(default_factory=dict)
     """Those ranges that the job reads."""
+    replaced: list[str] = field(default_factory=list)
+    """Its unnamed index columns that are appended as nulls, since the output has them in another type."""
     columns: str = ""
     """Text and TFRecord: the columns, encoded by `sampled.record_columns`."""
     end: int = 0

@@ -8,16 +8,16 @@ import pyarrow as pa
 
 from ..options import InputOptions, Roles
 from ..source import Batch
+from ..unify import common_type, simple_type
 from .input_file import FilePiece, InputFile
 from .row_numbers import first_row, number_rows
 
-CSV_INDEX = "column_0"
-"""The name of a first CSV column that has none, which is how pandas and R write an index."""
 _Groups = list[tuple[pa.Schema, list[InputFile]]]
 
 
 def _is_unnamed(name: str) -> bool:
-    return bool(re.fullmatch(rf"__index_level_\d+__|{CSV_INDEX}", name))
+    """pandas and R write an index to CSV as a first column without a name, which is read as `column_0`."""
+    return bool(re.fullmatch(r"__index_level_\d+__|column_0", name))
 
 
 def settle_index(
@@ -38,6 +38,8 @@ def settle_index(
         kind = types.get(name) if roles.stored is None else roles.stored_type(name)
         if kind is None:
             return roles.stored is None and not _is_unnamed(name)
+        if not is_range and _is_unnamed(name):
+            return common_type(simple_type(types[name]), kind, feature=False) is not None
         return not is_range or pa.types.is_integer(kind)
 
     wanted = {pair: is_wanted(*pair) for pair in {(name, ends is not None) for name, ends in stated}}
@@ -51,6 +53,7 @@ def settle_index(
             # Other tools copy the metadata to a part of the rows, of which it is then untrue.
             file.details.ranges = {name: ends for name, ends in ranges.items() if len(range(*ends)) == rows}
             hidden = tuple(name for name, ends in index.items() if not ends and not wanted[name, False])
+            file.details.replaced = [name for name in hidden if roles.stored_type(name) is not None]
             alike.setdefault((hidden, tuple(file.details.ranges)), []).append(file)
         for (hidden, added), files in alike.items():
             fields = [field for field in schema if field.name not in hidden] if hidden else list(schema)

@@ -107,7 +107,8 @@ def read_piece(
     """The piece's rows with exactly the columns of `schema`. `extend` may add columns that the file does not hold."""
     file = piece.fragment
     file.check_unchanged()
-    batches = bounded(format_reader(file.format).read(piece, schema.names, options, batch_rows))
+    names = [name for name in schema.names if name not in file.details.replaced]
+    batches = bounded(format_reader(file.format).read(piece, names, options, batch_rows))
     batches = extend(with_ranges(piece, schema.names, options, batches))
     with file_errors(file):
         yield from map(Conformer(schema, options, file.details.partition), batches)

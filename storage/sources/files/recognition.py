@@ -81,12 +81,18 @@ def _refuse_header(opened: pa.NativeFile, size: int, head: bytes) -> None:
 def _recognize(file: InputFile, options: InputOptions) -> str:
     """Detect the format. Sets `details.compression`."""
     stated, named = options.input_format, named_format(file.path)
-    if stated and reader_name(stated) not in _ROW_FORMATS:
-        return named if stated == "binary" and named in VECTOR_TYPES else stated
+    if stated and stated != "binary" and reader_name(stated) not in _ROW_FORMATS:
+        return stated
     with file.open() as opened:
         head = opened.read(_HEAD_BYTES)
-        known = None if stated else next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
-        if known:
+        known = next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
+        if stated == "binary":
+            if known:
+                raise DataError(
+                    f"it starts with the header of {known}, so it is not headerless. Leave --input-format out."
+                )
+            return named if named in VECTOR_TYPES else stated
+        if known and not stated:
             return known
         if not stated and head[:4] in (b"PAR1", b"PARE") and opened.read_at(4, file.size - 4) == head[:4]:
             return "parquet"  # An encrypted one, whose first page cannot tell it from text that starts with "PARENT".

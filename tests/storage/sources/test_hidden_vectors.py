@@ -143,3 +143,23 @@ def test_other_text_with_fractions_is_not_reported(tmp_path, cell):
 def test_an_empty_item_does_not_shift_the_others(tmp_path, suffix, cell):
     got = read(write(tmp_path / f"a.{suffix}", [cell, *["[0.5, 1.5]"] * 2]), features=("emb",))
     assert got.columns["emb"] == [None, [0.5, 1.5], [0.5, 1.5]] and "has an empty item" in got.problems[0]
+
+
+def test_a_vector_in_a_struct_s_text_field_is_named(tmp_path):
+    pq.write_table(pa.table({"s": [0.5, 1.5], "u": [{"n": "a", "emb": str(v)} for v in VECTORS]}), tmp_path / "a.pq")
+    assert read(tmp_path / "a.pq").unread_vectors == {"u": "Its field is 'u.emb'. Name that in --features."}
+    assert read(tmp_path / "a.pq", features=("s", "u.emb")).columns["u.emb"] == VECTORS
+
+
+def test_empty_vectors_do_not_hide_the_rest(tmp_path):
+    pq.write_table(pa.table({"emb": ["[]"] * 100 + [str(VECTORS[0])] * 10}), tmp_path / "a.pq")
+    assert read(tmp_path / "a.pq").unread_vectors == {"emb": ""}
+
+
+def test_half_floats_in_bytes_are_told_from_hashes(tmp_path):
+    rng = np.random.default_rng(0)
+    halves = [row.tobytes() for row in rng.normal(size=(8, 32)).astype(np.float16)]
+    columns = {"emb": halves, "hash": [rng.bytes(32) for _ in range(8)], "digits": [b"0123456789012345"] * 8}
+    pq.write_table(pa.table(columns), tmp_path / "a.pq")
+    found = read(tmp_path / "a.pq").unread_vectors
+    assert list(found) == ["emb"] and "'float16'" in found["emb"]

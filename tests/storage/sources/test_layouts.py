@@ -11,9 +11,11 @@ import polars as pl
 import pytest
 import scipy.sparse
 
+from featpack.storage.base.columns import index_columns
+from featpack.storage.sources import InputOptions, Roles, open_source
 from featpack.storage.table.sparse import read_sparse
 from support.data import normal
-from support.inputs import put, read, refusal
+from support.inputs import advised, put, read, refusal
 
 X = normal(64, 8).astype(np.float32)
 SPARSE = np.where(np.abs(X) > 1.2, X, 0) * (np.arange(64) % 9 > 0)[:, None]
@@ -172,3 +174,38 @@ def test_json_by_columns_is_refused_under_the_suffix_of_lines(tmp_path):
     path = put(tmp_path / "a.jsonl", '{"a": {"x": 0.5, "y": 1.5}, "b": {"x": 2.5, "y": 3.5}}')
     assert "by columns" in refusal(path)
     assert read(path, features=("a.x", "a.y")).columns["a.y"] == [1.5]
+
+
+def test_a_named_array_for_each_vector(tmp_path):
+    for row in range(4):
+        np.savez(tmp_path / f"{row}.npz", emb=X[row])
+    assert "give their length with --width" in read(tmp_path, features=("emb",)).notes[0]
+    assert np.array_equal(read(tmp_path, features=("emb",), width=8).matrix("emb"), X[:4])
+
+
+@pytest.mark.parametrize("index", [False, True])
+def test_a_series_for_each_vector_gets_a_warning(tmp_path, index):
+    for row in range(4):
+        pd.Series(X[row], name="v").to_csv(tmp_path / f"{row}.csv", index=index)
+    assert any("Each file is one column of 8 values" in note for note in read(tmp_path).notes)
+
+
+def test_the_parts_of_a_square_matrix_do_not_tell_rows_from_columns(tmp_path):
+    matrix = scipy.sparse.csc_matrix(SPARSE[:8])
+    np.savez(tmp_path / "a.npz", data=matrix.data, indices=matrix.indices, indptr=matrix.indptr, shape=matrix.shape)
+    assert "CSR or CSC" in refusal(tmp_path / "a.npz")
+    scipy.sparse.save_npz(tmp_path / "a.npz", matrix.tocsr())
+    assert np.allclose(read(tmp_path / "a.npz").matrix(), SPARSE[:8])
+
+
+@pytest.mark.parametrize(("outer", "inner"), [",;", "|,"])
+def test_a_vector_s_separator_does_not_join_its_first_value_to_the_id(tmp_path, outer, inner):
+    path = put(tmp_path / "a.csv", f"u0{outer}0.5{inner}1.5{inner}2.5\nu1{outer}3.5{inner}4.5{inner}5.5\n")
+    found = read(path, id="f0", features=("f1",), **advised(refusal(path, no_header=True)))
+    assert found.columns == {"f0": ["u0", "u1"], "f1": [[0.5, 1.5, 2.5], [3.5, 4.5, 5.5]]}
+
+
+def test_no_level_of_an_unnamed_index_is_a_feature(tmp_path):
+    pd.DataFrame({"s": [0.5, 1.5]}, pd.MultiIndex.from_arrays([["a", "b"], [0.25, 0.75]])).to_csv(tmp_path / "a.csv")
+    schema = open_source([str(tmp_path / "a.csv")], InputOptions()).survey(Roles()).schema
+    assert index_columns(schema) == ["column_0", "column_1"]

@@ -75,8 +75,8 @@ def npy_array(source: Any, offset: int, size: int) -> Array:
     head = io.BytesIO(source.read(min(size, _HEADER_BYTES)))
     if not head.getvalue().startswith(b"\x93NUMPY"):
         raise DataError(
-            "it has no NumPy header. If it is headerless binary, give the values' type and the values in a row, "
-            "such as --dtype float32 --width 128."
+            "it has no NumPy header. Leave out any --input-format. If it is headerless binary, give the values' type "
+            "and the values in a row, such as --dtype float32 --width 128."
         )
     try:
         first_version = np.lib.format.read_magic(head) == (1, 0)

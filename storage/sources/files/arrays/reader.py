@@ -71,31 +71,43 @@ def _is_flat(array: _Member) -> bool:
     return isinstance(array, Array) and len(array.shape) == 1 and not array.dtype.names
 
 
+def _flat_matrix(used: Mapping[str, _Member]) -> str | None:
+    """The column of the matrix, or of the only array, if that has one dimension."""
+    name = next(iter(used)) if len(used) == 1 else MATRIX
+    return name if name in used and _is_flat(used[name]) else None
+
+
 def _used(arrays: Mapping[str, _Member], members: dict[str, str], options: InputOptions) -> dict[str, _Member]:
     """The array of each column. `--width` cuts a matrix of one dimension into rows."""
     used = {name: arrays[member] for name, member in members.items()}
-    flat = used.get(MATRIX)
-    if isinstance(flat, Array) and _is_flat(flat) and options.width and options.width > 1:
+    name = _flat_matrix(used)
+    if name and isinstance(flat := used[name], Array) and options.width and options.width > 1:
         rows, rest = divmod(flat.shape[0], options.width)
         if rest:
             raise DataError(f"its {flat.shape[0]:,} values do not make rows of {options.width:,}. Check --width.")
-        used[MATRIX] = replace(flat, shape=(rows, options.width))
+        used[name] = replace(flat, shape=(rows, options.width))
     return used
 
 
 def _flat_notes(inputs: list[InputFile]) -> list[str]:
-    """Of matrices with one dimension. Raises `DataError` if they look like a file for each vector."""
+    """Of matrices with one dimension. Raises `DataError` if they look like a file for each vector.
+
+    An array that the user named as a feature may well be a column, so it gets at most a warning.
+    """
     flat = [file for file in inputs if file.details.flat_length > 1]
     for length, count in Counter(file.details.flat_length for file in flat).most_common(1):
-        first = next(file.path for file in flat if file.details.flat_length == length)
-        if count > 1:
+        first = next(file for file in flat if file.details.flat_length == length)
+        is_named = MATRIX not in (first.details.members or [MATRIX])
+        if is_named and count == 1:
+            return []
+        if count > 1 and not is_named:
             raise DataError(
-                f"{count:,} files, such as {first}, hold a one-dimensional array of the shape ({length},). If each is "
-                f"one row's vector, pass --width {length}. If they hold a single feature, give a width of 1."
+                f"{count:,} files, such as {first.path}, hold a one-dimensional array of the shape ({length},). "
+                f"If each is one row's vector, pass --width {length}. If they hold a single feature, give a width of 1."
             )
         return [
-            f"{first} holds a one-dimensional array, read as {length:,} rows of one feature. If it is one or more "
-            "vectors, give their length with --width."
+            f"{first.path} holds a one-dimensional array, read as {length:,} rows of one feature. If it is one or "
+            "more vectors, give their length with --width."
         ]
     return []
 
@@ -143,11 +155,16 @@ class Arrays(TypedFormat):
         found = super().survey(inputs, options, roles)
         if unread := dict.fromkeys(name for file in inputs for name in file.details.unread):
             found.notes.append(f"The arrays {listing(unread)} are not read. Name one with --id, --label or --keep.")
-        if not options.width and roles.stored is None and roles.allows_feature(MATRIX):
+        if not options.width and roles.stored is None:
             found.notes += _flat_notes(inputs)
         return found
 
     def probe(self, file: InputFile, options: InputOptions, roles: Roles) -> tuple[pa.Schema, list[FilePiece]]:
+        named = file.path.rpartition(".")[2].lower()
+        if "input_format" in roles.inherited and named in VECTOR_TYPES and named != file.format:
+            raise ConfigError(
+                f"its name says {named}, but the last run had --input-format {file.format}. Give that option for this run."
+            )
         with _arrays(file, options) as arrays:
             members = {MATRIX: MATRIX}
             if file.format == "npz":
@@ -159,7 +176,7 @@ class Arrays(TypedFormat):
                 counts = listing(f"{members[name]} has {array.shape[0]:,}" for name, array in used.items())
                 raise DataError(f"its arrays differ in their rows: {counts}.")
             rows = next(iter(used.values())).shape[0]
-            file.details.flat_length = rows if MATRIX in used and _is_flat(used[MATRIX]) else 0
+            file.details.flat_length = rows if (flat := _flat_matrix(used)) and roles.allows_feature(flat) else 0
             whole = Piece(file, 0, rows, rows * sum(array.row_bytes for array in used.values()), rows)
             return schema, [whole] if rows and any(map(_is_compressed, used.values())) else whole.split_evenly()
 

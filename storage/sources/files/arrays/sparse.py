@@ -40,6 +40,8 @@ class SparseMatrix:
             raise DataError(f"it holds a sparse matrix in the {self.format} format. {_SAVE_BY_ROWS}")
         if len(self.shape) != 2 or not 0 < self.shape[1] < 2**31 or data.dtype.kind not in "fiub":
             raise DataError(f"its sparse array has the shape {self.shape} and holds {data.dtype}. Save a real matrix.")
+        if self.format == "csr" and "format" not in self.parts and self.shape[0] == self.shape[1] > 1:
+            raise DataError(f"its sparse matrix is square, and nothing says whether it is CSR or CSC. {_SAVE_BY_ROWS}")
         indices = ("row", "col") if self.format == "coo" else ("indices", "indptr")
         for name in indices:
             length = self.shape[self.format == "csc"] + 1 if name == "indptr" else data.shape[0]

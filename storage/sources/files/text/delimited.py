@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +15,10 @@ from ...source import Batch
 from ...unify import absence_notes, check_distinct
 from ..format import FormatSurvey, each_file
 from ..input_file import FilePiece, InputFile
-from ..pandas_index import CSV_INDEX
 from ..sampled import Budget, record_columns, recorded_columns, stop_of
 from .cells import CellKind, Cells, column_type, is_undecided
-from .header import check_header, check_spaced_rows, delimiter_without_header
-from .lines import BLOCK_BYTES, TAIL_BYTES, Lines, Names, TextFormat, open_lines
+from .header import HeaderError, check_header, check_spaced_rows, delimiter_without_header
+from .lines import BLOCK_BYTES, TAIL_BYTES, Lines, Names, TextFormat, check_skipped_line, open_lines
 from .quoting import ESCAPE_ADVICE, NO_QUOTE_ADVICE
 from .table import Table, stated_delimiter
 
@@ -52,7 +52,10 @@ class _Sample:
             if not options.no_header and not options.has_header:
                 self.notes["header"] = check_header(table.header, self.counts, self._cells, roles, file.path)
             check_distinct(self.names, "the header")
-            file.details.index = {} if options.no_header or table.header[0] else {CSV_INDEX: None}
+            if options.no_header:
+                self._check_inherited(file, table, options, roles)
+            levels = 0 if options.no_header else len(list(takewhile(lambda name: not name, table.header)))
+            file.details.index = dict.fromkeys(self.names[:levels])
             if self.rows or table.empty_rows or not lines.at_end:
                 self.pieces = lines.stream.pieces(lines.position, lines.at_end, not file.details.multiline)
             if lines.stream.plain and not file.details.multiline and not lines.at_end and self._undecided().any():
@@ -63,6 +66,31 @@ class _Sample:
             if options.no_header:
                 width = file.details.width = table.filled_width
                 self.names, self.counts = self.names[:width], self.counts[:width]
+
+    def _check_inherited(self, file: InputFile, table: Table, options: InputOptions, roles: Roles) -> None:
+        """Without a header, no name tells an append that a file's rows start on another line than the last run's."""
+        if not roles.inherited:
+            return
+        first = table.header + [""] * (len(self.names) - len(table.header))
+        below = self.counts.copy()
+        below[range(len(first)), self._cells.classify(pa.array(first, pa.string()))] -= self.rows > 0
+
+        def doubt(fields: list[str]) -> str | None:
+            """None if the fields are a row, "" if they are surely a header, and otherwise the warning."""
+            with suppress(HeaderError):
+                return check_header(fields, below, self._cells, Roles(), file.path)
+            return None
+
+        def is_row(line: bytes) -> bool:
+            fields = [field.strip() for _, row in table.rows(line) for field in row[: len(first)]]
+            return len(fields) == len(first) and 2 * fields.count("") < len(first) and doubt(fields) is None
+
+        check_skipped_line(file, options, roles, is_row)
+        if "no_header" in roles.inherited and self.rows > 1 and doubt(first) == "":
+            raise DataError(
+                f"the last run had --no-header, but {shown(first)} reads as a header. If it is one, pass --skip-rows "
+                f"{options.skip_rows + 1}. If it is data, pass --no-header."
+            )
 
     def _undecided(self) -> np.ndarray:
         return is_undecided(self.counts, self._is_key)
@@ -143,7 +171,9 @@ class Delimited(TextFormat):
         if blank_files:
             found.notes.append(f"Skipped as having only empty rows: {listing(blank_files, 3)}.")
         found.notes += notes.values()
-        if list(types) == ["f0"] and roles.allows_feature("f0") and len(lengths) > 1 == len(set(lengths)) < lengths[0]:
+        columns = types.keys() - {name for file in inputs for name in file.details.index}
+        is_one_feature = [types[name] == pa.float64() and roles.allows_feature(name) for name in columns] == [True]
+        if is_one_feature and len(lengths) > 1 == len(set(lengths)) < lengths[0]:
             found.notes.append(
                 f"Each file is one column of {lengths[0]:,} values, read as that many rows. If it is one row's vector, "
                 "write its values on one line."

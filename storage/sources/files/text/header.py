@@ -15,6 +15,7 @@ from .table import DELIMITERS, stated_delimiter
 # ASCII's unit separator, which splits nothing in a list of values.
 _NO_DELIMITER = "\x1f"
 _NUMBER = r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?"
+_FRACTION = r" ?[-+]?\d*+\.\d++(?:[eE][-+]?\d++)?"
 _SPACED_ROW = re.compile(rf"([^ \t]++)((?: {_NUMBER})++) ?")
 _FLOATS = [CellKind.FRACTION, CellKind.WHOLE, CellKind.VECTOR, CellKind.INTEGER_VECTOR]
 _VECTORS = [CellKind.VECTOR, CellKind.INTEGER_VECTOR, CellKind.VECTOR_TEXT]
@@ -63,7 +64,15 @@ def delimiter_without_header(lines: list[str], options: InputOptions) -> str:
             agreeing[mark] = max(counts.values())
     # Vectors that are not quoted can be as regular as the columns, so a near tie goes by the order of `DELIMITERS`.
     best = max(agreeing.values(), default=0)
-    return next((mark for mark, count in agreeing.items() if count >= 0.75 * best), _NO_DELIMITER)
+    chosen, *others = [mark for mark, count in agreeing.items() if count >= 0.75 * best] or [_NO_DELIMITER]
+    for other in others:  # As in u0,0.1;0.2, where the chosen mark would join an id and its vector's first value.
+        joined = re.compile(rf"[^{chosen}]*[{other}]{_FRACTION}[{chosen}]{_FRACTION}")
+        if 2 * sum(bool(joined.match(row)) for row in rows) > len(rows):
+            raise DataError(
+                f"both {other!r} and {chosen!r} could separate its columns. If {chosen!r} separates the values of a "
+                f"vector, read it with --no-header --delimiter {other!r}"
+            )
+    return chosen
 
 
 def check_header(header: list[str], counts: np.ndarray, cells: Cells, roles: Roles, path: str) -> str:

@@ -22,7 +22,7 @@ from ..input_file import FilePiece, InputFile
 from ..sampled import Budget, record_columns, recorded_columns, stop_of
 from .json_documents import AS_LINES, check_document
 from .json_values import UNKNOWN_KEY, Shape, coerce
-from .lines import BLOCK_BYTES, TAIL_BYTES, Lines, Names, TextFormat, open_lines
+from .lines import BLOCK_BYTES, TAIL_BYTES, Lines, Names, TextFormat, check_skipped_line, open_lines
 
 _FEW_LINES, _PART_LINES = 16, 512
 _LINES_SUFFIX = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
@@ -103,6 +103,12 @@ class _Sample:
             if lines.stream.plain:
                 for _, block in _blocks(lines, file.size - min(budget.bytes, TAIL_BYTES), math.inf, TAIL_BYTES):
                     self._add(block)
+        check_skipped_line(file, options, roles, self._is_row)
+
+    def _is_row(self, line: bytes) -> bool:
+        with suppress(ValueError):
+            return _record(line, self._namer).keys() <= self.shape.fields.keys()
+        return False
 
     def _add(self, block: bytes) -> None:
         rows = _filled_lines(block)

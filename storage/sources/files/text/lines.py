@@ -3,7 +3,7 @@
 import threading
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -124,6 +124,18 @@ def open_lines(file: InputFile, options: InputOptions) -> Iterator[Lines]:
             yield lines
         except UnicodeError as error:
             raise DataError(f"it is not {options.encoding} text ({error}). {_OTHER_ENCODING}") from None
+
+
+def check_skipped_line(file: InputFile, options: InputOptions, roles: Roles, is_row: Callable[[bytes], bool]) -> None:
+    """Raise `DataError` if `--skip-rows` comes from the last run, and the last line that it skips here is a row."""
+    if not options.skip_rows or "skip_rows" not in roles.inherited:
+        return
+    with open_lines(file, options.replace(skip_rows=options.skip_rows - 1)) as lines:
+        if is_row(lines.take()):
+            raise DataError(
+                f"the last run had --skip-rows {options.skip_rows}, but line {options.skip_rows} of this file reads as "
+                "a row of data. Give --skip-rows for this run: 0 keeps every line."
+            )
 
 
 class Names:
