@@ -190,9 +190,10 @@ class JobFolder:
         return bool(_name_patterns()[0].fullmatch(relative.removeprefix(f"{self.root}/")))
 
     def may_hold_input_rows(self, relative: str) -> bool:
-        """Whether the file holds statistics, which may have a row sample, or rejected rows."""
+        """Whether the file holds rejected rows, or statistics: a row sample, extremes or the mean of a small class."""
+        endings = (".npz", ".rejects", "/rejects.jsonl", "/statistics.pb", "/class_means.arrow")
         is_fit = PurePosixPath(relative).name == PurePosixPath(JobFile.FIT_ARRAYS.value).name
-        return relative.endswith((".npz", ".rejects", "/rejects.jsonl")) and not is_fit and self.is_job_file(relative)
+        return relative.endswith(endings) and not is_fit and self.is_job_file(relative)
 
     def is_temporary_record(self, relative: str) -> bool:
         """Whether the file is an unfinished write at the top of the folder, where only records are."""

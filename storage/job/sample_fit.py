@@ -18,6 +18,8 @@ from .plan import Plan, TablePlan
 _ERROR_MARGIN = 0.04
 # A feature is ruined if it loses this much more of its variance, as a flag does that the sample never saw set.
 _RUINED = 0.5
+# A mean to fill with may be off by this many standard deviations.
+_FILL_MARGIN = 0.1
 # Errors below this share of the variance are rounding.
 _NEGLIGIBLE = 1e-12
 
@@ -37,16 +39,17 @@ def shortfall(table: TablePlan, sampled: Fit, full: Fit, statistics: Statistics)
         return ""
     if sampled.codec.bytes_per_row > full.codec.bytes_per_row:
         return f"took {sampled.codec.bytes_per_row:,} bytes a row, where {full.codec.bytes_per_row:,} are enough"
-    model_goal = table.spec.options.goal == "model"
     pairs = zip(_qualities(sampled, statistics), _qualities(full, without_damage(statistics)), strict=True)
     for index, (measured, predicted) in enumerate(pairs):
         now, best = _shares(measured), _shares(predicted)
-        ruined = (now > best + _RUINED) | (model_goal & (best < _NEGLIGIBLE) & (now >= _NEGLIGIBLE))
+        ruined = (now > best + _RUINED) | ((best < _NEGLIGIBLE) & (now >= _NEGLIGIBLE))
         if ruined.any():
             return f"lacked values of {listing(measured.names[j] for j in np.flatnonzero(ruined).tolist())}"
         error, least = (float(now[0]), float(best[0])) if index else (_total(full, measured), _total(full, predicted))
         if error > least * (1 + _ERROR_MARGIN) + _NEGLIGIBLE:
             return f"had an error of {error:.3g}, against {least:.3g}"
+    if broken := _broken_option(table, sampled, full, statistics):
+        return broken
     target = table.spec.options.target_error
     if target or table.max_clipped is not None or table.max_error is not None:
         quality = assess(table.spec, sampled, statistics)
@@ -54,6 +57,23 @@ def shortfall(table: TablePlan, sampled: Fit, full: Fit, statistics: Statistics)
             return f"missed --target-error {target:g}"
         if any(failed_gates(quality, sampled.layout, table.max_clipped, table.max_error)):
             return "failed a quality gate"
+    return ""
+
+
+def _broken_option(table: TablePlan, sampled: Fit, full: Fit, statistics: Statistics) -> str:
+    """What `--fill mean` or `--range minmax` promises of all rows, and the `sampled` fit does not keep."""
+    stats, names = statistics.features, np.array(full.feature_names)
+    if sampled.codec.fill is not None and full.codec.fill is not None:
+        is_far = np.abs(sampled.codec.fill - full.codec.fill) > _FILL_MARGIN * np.sqrt(statistics.source_variance)
+        if (wrong := is_far & (stats.missing > 0)).any():
+            return f"had another mean to fill {listing(names[wrong].tolist())} with"
+    is_minmax = np.array([each.range == "minmax" for each in table.spec.options.settings(full.layout)], bool)
+    low, high = sampled.codec.limits
+    is_narrower = (low > np.maximum(stats.minimum, full.codec.limits[0])) | (
+        high < np.minimum(stats.maximum, full.codec.limits[1])
+    )
+    if (clipped := is_minmax & is_narrower).any():
+        return f"lacked the extremes of {listing(names[clipped].tolist())}, which --range minmax keeps"
     return ""
 
 
@@ -71,7 +91,7 @@ def _qualities(fit: Fit, statistics: Statistics) -> list[CodecQuality]:
 
 def _shares(quality: CodecQuality) -> np.ndarray:
     """Each feature's error over its variance, on the scale that it was fitted on."""
-    plain = quality.errors / np.where(quality.variances > 0, quality.variances, np.inf)
+    plain = quality.errors / quality.units
     return np.where(np.isnan(quality.scaled_errors), plain, quality.scaled_errors)
 
 

@@ -28,6 +28,7 @@ class CodecQuality:
 
     `variances`, `errors`, `held_out_errors` and `scaled_errors` are arrays `[width]`, the first three in plain units.
     `held_out_errors` are to be measured against `fit_variances`, those of the fit's rows.
+    `units` are what errors are shares of: the variance, or for a constant its square.
     `logged` is a bool mask of the features that `--log-scale` names.
     """
 
@@ -47,7 +48,7 @@ class CodecQuality:
             self.fit_variances = np.array([(before.deviation or 0) ** 2 for before in self.baseline])
         # The larger of the two, so that a few rows of nearly one value do not seem to have a huge error.
         self.variances = np.maximum(statistics.source_variance, self.fit_variances)
-        self._units = np.where(self.variances > 0, self.variances, np.where(stats.mean != 0, stats.mean**2, 1))
+        self.units = np.where(self.variances > 0, self.variances, np.where(stats.mean != 0, stats.mean**2, 1))
         if self._damage:
             self.errors = self._damage.squared_error / np.maximum(stats.count, 1)
         else:
@@ -55,7 +56,7 @@ class CodecQuality:
         self.scaled_errors = scaled_errors(self._rules, self._scales, statistics)
         self._cast_errors = statistics.cast_loss.errors(stats)
         self.held_out_errors = self._held_out_errors()
-        self._held_out_shares = self.held_out_errors / np.where(self.fit_variances > 0, self.fit_variances, self._units)
+        self._held_out_shares = self.held_out_errors / np.where(self.fit_variances > 0, self.fit_variances, self.units)
         if self.baseline:  # The first release did not record the error on held-out rows.
             self.baseline = [
                 before
@@ -110,11 +111,11 @@ class CodecQuality:
             low=_number(low),
             high=_number(high),
             mse=_number(self.errors[j]),
-            nmse=_number(self.errors[j] / self._units[j]),
+            nmse=_number(self.errors[j] / self.units[j]),
             scale=None if scale is None else "rank" if isinstance(scale, RankScale) else "log",
             scaled_nmse=_number(self.scaled_errors[j]),
             held_out_nmse=_number(self._held_out_shares[j]),
-            cast_nmse=_number(self._cast_errors[j] / self._units[j]),
+            cast_nmse=_number(self._cast_errors[j] / self.units[j]),
             clipped=clipped,
             clipped_share=clipped / max(count + infinite, 1),
             missing_share=int(stats.missing[j]) / max(self.statistics.rows, 1),

@@ -105,9 +105,12 @@ def with_value(value, base=None):
         (with_value(1, base=0), ("--bits", 1), "lacked values of f1"),
         (with_value(2, base=np.arange(ROWS) % 2), ("--goal", "model", "--bits", 4), "lacked values of f1"),
         (with_value(40), ("--bits", 8), "had an error of"),
-        (with_value(4.5), ("--range", "minmax", "--bits", 2, "--max-clipped", 0), "failed a quality gate"),
+        (with_value(4.5), ("--range", "minmax", "--bits", 2), "lacked the extremes of"),
+        (with_value(4.5), ("--bits", 2, "--columns", "{f1: {range: minmax}}"), "lacked the extremes of f1,"),
+        (with_value(1, base=np.nan), ("--bits", 4), "lacked values of f1"),
+        (with_value(3, base=np.arange(ROWS) % 2), ("--bits", 2), "lacked values of f1"),
+        (with_value(500, base=np.nan), ("--bits", 4, "--raw", "f1", "--fill", "mean"), "another mean to fill f1"),
     ],
-    ids=["missing", "missing and skip", "missing code", "rare flag", "rare category", "outlier", "gate"],
 )
 def test_a_sample_that_falls_short_gives_way_to_the_fit_of_all_rows(tmp_path, x, flags, cause):
     source = save(tmp_path, x)
@@ -124,6 +127,22 @@ def test_the_advice_on_missing_values_saves_the_second_read(tmp_path, rows_read,
     run(save(tmp_path, with_value(np.nan)), tmp_path / "out", "--bits", 4, "--fit-rows", 8000, *flags)
     assert rows_read["rows"] < 1.3 * ROWS
     np.testing.assert_allclose(RowStore(tmp_path / "out").decode([UNSAMPLED])[0, 1], expected, atol=0.2)
+
+
+def test_a_sample_that_fails_a_gate_gives_way(tmp_path):
+    x = np.random.default_rng(0).integers(0, 1000, (ROWS, 2)).astype(np.float32)
+    x[UNSAMPLED, 1] = 1003
+    run(save(tmp_path, x), tmp_path / "out", "--fit-rows", 8000, "--percentiles", "0,100", "--max-clipped", 0)
+    assert "failed a quality gate" in refit_note(tmp_path / "out")
+
+
+def test_a_binary_sparse_feature_that_the_sample_lacked_is_kept(tmp_path):
+    present = [row == UNSAMPLED for row in range(ROWS)]
+    columns = {"s.indices": [[3] * is_set for is_set in present], "s.values": [[1.0] * is_set for is_set in present]}
+    source = save(tmp_path, normal(ROWS, 2), **columns)
+    run(source, tmp_path / "out", "--bits", 4, "--fit-rows", 4000, "--sparse", "s", "--sparse-size", "{s: 10}")
+    assert "lacked values of s" in refit_note(tmp_path / "out")
+    assert quality(tmp_path / "out").sparse[0].nmse == 0
 
 
 def test_a_sparse_index_that_the_sample_lacked_is_no_bad_row(tmp_path):

@@ -194,3 +194,12 @@ def test_the_row_samples_of_all_runs_are_counted(tmp_path, monkeypatch, capsys):
 def test_the_row_sample_of_the_first_release_is_counted():
     tables = describe(Output(ROOT / "tests/fixtures/format-1/output"))["tables"]
     assert (tables["trellis"]["sampled_rows"], tables["clip"]["sampled_rows"]) == (40, 0)
+
+
+def test_a_lean_output_warns_of_the_class_means_that_an_append_left(tmp_path):
+    output, first = tmp_path / "out", save(tmp_path / "1", day(1))
+    pack(first, output, "--label", "label")
+    pack(save(tmp_path / "2", day(2)), output, "--append")
+    found = pack(first, output, "--label", "label", "--overwrite", "--lean")
+    left = [*output.rglob("class_means.arrow"), *output.rglob("statistics.pb")]
+    assert found["leftover_statistics_bytes"] == sum(path.stat().st_size for path in left) > 0
