@@ -163,7 +163,7 @@ class Arrays(TypedFormat):
         named = file.path.rpartition(".")[2].lower()
         if "input_format" in roles.inherited and named in VECTOR_TYPES and named != file.format:
             raise ConfigError(
-                f"its name says {named}, but the last run had --input-format {file.format}. Give that option for this run."
+                f"its name says {named}, but the last run had --input-format {file.format}. Pass the right one."
             )
         with _arrays(file, options) as arrays:
             members = {MATRIX: MATRIX}
