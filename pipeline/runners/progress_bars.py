@@ -77,6 +77,8 @@ def _poll_job_folder(job: Job, advance: Callable[[int, float], None]) -> Iterato
             last, began = ended.wait(pause), time.monotonic()
             with suppress(OSError, StoreError):  # The next poll catches up.
                 poll()
+                if last and (result := plan.folder.read_result()) and not result.status:
+                    finish(2, set(range(len(plan.units))))  # The commit has removed the receipts.
             pause = max(_POLL_SECONDS, 20 * (time.monotonic() - began))
 
     watcher = threading.Thread(target=watch, daemon=True)

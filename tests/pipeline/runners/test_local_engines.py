@@ -1,11 +1,13 @@
 """The engines that live and die with the command: the local runner, Prism and an embedded Flink."""
 
+import json
 import os
 import signal
 
 import pytest
 
 from featpack.pipeline.cli import run_command
+from featpack.storage import Output
 from support.runners.harness import OUTAGE, UNITS, assert_gone, assert_same_output, job_words, receipts
 
 pytestmark = pytest.mark.runners
@@ -72,12 +74,12 @@ def test_signal_cancels_and_a_rerun_resumes(engine, number, start, source, outpu
     assert "Traceback" not in command.log
     assert_gone(started)
     assert not (output / "manifest.json").exists()
-    finished = {path: path.read_bytes() for path in receipts(output)}
+    finished = {json.loads(path.read_bytes())["shard"]["path"] for path in receipts(output)}
     assert len(finished) < UNITS
     gate.open()
     start(engine, *job_words(source, output)).finish()
     assert_same_output(output, reference)
-    assert {path: path.read_bytes() for path in finished} == finished
+    assert finished <= {shard.path for shard in Output(output).table().entry.shards}
 
 
 def test_killed_worker_process_ends_the_job(processes, start, source, output, reference, gate):
