@@ -38,6 +38,7 @@ def disk_reads():
 
 def evict(folder, pattern="*.arrow"):
     """Pages that a reader has touched stay while it is open. Skips the test if the files are not on a disk."""
+    join_prefetches()  # One that is still running would bring its pages back.
     paths = list(folder.rglob(pattern))
     for path in paths:
         with path.open("rb", buffering=0) as file:
