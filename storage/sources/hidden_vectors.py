@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from ...quantization.errors import BadValueError
 from ..base.columns import is_bytes, is_fractional, is_numeric, is_text, is_vector, item_type, plain_array
 from .options import InputOptions, Roles
+from .structs import with_nested_fields
 from .text_vectors import as_cells, holds_fractions, is_vector_text, parse_vectors
 
 _SAMPLED_CELLS = 64
@@ -44,17 +45,12 @@ def flatten_matrices(array: pa.Array, name: str, problems: list[BadValueError]) 
 def candidates(schema: pa.Schema, roles: Roles) -> pa.Schema:
     """The columns and struct fields that may hide a vector, and have no role but that of a feature."""
     return pa.schema(
-        part
+        (name, kind)
         for field in schema
         if roles.names_feature(field.name) or not (field.name in roles.as_used or field.name in roles.as_dropped)
-        for part in _fields(field)
-        if is_text(item_type(part.type)) or is_bytes(part.type) or matrix_item(part.type) is not None
+        for name, kind in with_nested_fields(field)
+        if is_text(item_type(kind)) or is_bytes(kind) or matrix_item(kind) is not None
     )
-
-
-def _fields(field: pa.Field) -> list[pa.Field]:
-    """The column, or a struct's innermost fields under their dotted names."""
-    return [part for child in field.flatten() for part in _fields(child)] if pa.types.is_struct(field.type) else [field]
 
 
 def first_values(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> dict[str, pa.Array]:
@@ -76,7 +72,7 @@ def settle_vectors(
     schema: pa.Schema, samples: Mapping[str, pa.Array], options: InputOptions, roles: Roles
 ) -> tuple[pa.Schema, dict[str, str]]:
     """The schema with lists for the hidden vectors that are features, and the others as `Survey.unread_vectors`."""
-    unread, owners = {}, {part.name: field.name for field in schema for part in _fields(field)}
+    unread, owners = {}, {name: field.name for field in schema for name, _ in with_nested_fields(field)}
     for name in filter(samples.__contains__, owners):
         values, is_named = samples[name], roles.names_feature(name)
         if (item := matrix_item(values.type)) is not None:

@@ -13,17 +13,11 @@ from .hidden_vectors import flatten_matrices, matrix_item
 from .options import MATRIX, InputOptions, Patterns, Roles
 from .source import Batch
 from .spark import densify, is_spark_vector
+from .structs import nested_fields, with_nested_fields
 from .text_vectors import as_cells, parse_vectors
 from .unify import check_distinct
 
 _HALVES = (pa.uint16(), pa.int16(), pa.binary(2))
-
-
-def _leaves(name: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
-    for field in kind if pa.types.is_struct(kind) else ():
-        yield f"{name}.{field.name}", field.type
-        if not is_spark_vector(field.type):
-            yield from _leaves(f"{name}.{field.name}", field.type)
 
 
 def _expanded(name: str, kind: pa.DataType, roles: Roles) -> Iterator[tuple[str, pa.DataType]]:
@@ -36,7 +30,7 @@ def _expanded(name: str, kind: pa.DataType, roles: Roles) -> Iterator[tuple[str,
         leaf in roles.as_used
         or leaf in roles.as_dropped
         or (roles.allows_feature(leaf) and (is_fractional(matrix_item(held) or held) or is_spark_vector(held)))
-        for leaf, held in _leaves(name, kind)
+        for leaf, held in nested_fields(name, kind)
     ):
         for field in kind:
             yield from _expanded(f"{name}.{field.name}", field.type, roles)
@@ -61,7 +55,7 @@ def logical_schema(
     check_distinct([name for name, _ in pairs], "the input, with struct fields under their dotted names,")
     types = dict(pairs)
     for field in stored:
-        for name, kind in ((field.name, field.type), *_leaves(field.name, field.type)):
+        for name, kind in with_nested_fields(field):
             if is_spark_vector(kind) and is_vector(types.get(name, kind)):
                 types[name] = pa.list_(pa.float64(), spark_width(pa.field(name, kind)) or -1)
     patterns = [name for name in bfloat16_patterns(options) if name in types or name not in roles.fitted_bfloat16]

@@ -110,6 +110,15 @@ def with_value(value, base=None):
         (with_value(1, base=np.nan), ("--bits", 4), "lacked values of f1"),
         (with_value(3, base=np.arange(ROWS) % 2), ("--bits", 2), "lacked values of f1"),
         (with_value(500, base=np.nan), ("--bits", 4, "--raw", "f1", "--fill", "mean"), "another mean to fill f1"),
+        (
+            with_value(1003, base=np.random.default_rng(0).integers(0, 1000, ROWS))[:, 1:2],
+            ("--percentiles", "0,100", "--max-clipped", 0),
+            "failed a quality gate",
+        ),
+    ],
+    ids=[
+        *("missing", "missing and skip", "missing code", "rare flag", "rare category", "outlier"),
+        *("minmax", "minmax for a column", "rare constant", "rare count", "mean to fill with", "gate"),
     ],
 )
 def test_a_sample_that_falls_short_gives_way_to_the_fit_of_all_rows(tmp_path, x, flags, cause):
@@ -127,13 +136,6 @@ def test_the_advice_on_missing_values_saves_the_second_read(tmp_path, rows_read,
     run(save(tmp_path, with_value(np.nan)), tmp_path / "out", "--bits", 4, "--fit-rows", 8000, *flags)
     assert rows_read["rows"] < 1.3 * ROWS
     np.testing.assert_allclose(RowStore(tmp_path / "out").decode([UNSAMPLED])[0, 1], expected, atol=0.2)
-
-
-def test_a_sample_that_fails_a_gate_gives_way(tmp_path):
-    x = np.random.default_rng(0).integers(0, 1000, (ROWS, 2)).astype(np.float32)
-    x[UNSAMPLED, 1] = 1003
-    run(save(tmp_path, x), tmp_path / "out", "--fit-rows", 8000, "--percentiles", "0,100", "--max-clipped", 0)
-    assert "failed a quality gate" in refit_note(tmp_path / "out")
 
 
 def test_a_binary_sparse_feature_that_the_sample_lacked_is_kept(tmp_path):

@@ -54,8 +54,9 @@ class _Sample:
             check_distinct(self.names, "the header")
             if options.no_header:
                 self._check_inherited(file, table, options, roles)
-            levels = 0 if options.no_header else len(list(takewhile(lambda name: not name, table.header)))
-            file.details.index = dict.fromkeys(self.names[:levels])
+            else:
+                levels = len(list(takewhile(lambda name: not name, table.header)))
+                file.details.index = dict.fromkeys(self.names[:levels])
             if self.rows or table.empty_rows or not lines.at_end:
                 self.pieces = lines.stream.pieces(lines.position, lines.at_end, not file.details.multiline)
             if lines.stream.plain and not file.details.multiline and not lines.at_end and self._undecided().any():
