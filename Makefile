@@ -4,7 +4,7 @@ BIN := .venv/bin
 UV := .tools/bin/uv
 READY := .venv/.ready
 BENCH_READY := .venv/.bench-ready
-EXTRAS := torch pyg onnx probe gcp aws airflow kfp
+EXTRAS := torch pyg onnx probe gcp aws delta iceberg lance bigquery airflow kfp
 FOLDERS := pipeline transforms reader storage quantization
 export UV_SYSTEM_CERTS := 1
 

@@ -1,5 +1,6 @@
 """Outputs on disk, and the files that they are made from. Needs neither Beam nor torch."""
 
+from .access import packed_source  # noqa: F401  Registers its kind of source.
 from .access.edges import UnknownNodeError
 from .access.rowstore import RowStore
 from .errors import (

@@ -1,23 +1,36 @@
 """Input as Arrow batches. `source.Source` is the protocol, and `files/` implements it for files of every format.
 
-To add a kind of source, implement the protocol, list the class in `_KINDS`, and choose it in `open_source`.
+To add a kind of source, implement the protocol and pass the class to `register`.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...quantization.errors import ConfigError
 from ..errors import FormatVersionError
+from . import bigquery, tables
 from .files.source import FileSource
 from .options import InputOptions, Roles
 from .source import Batch, Piece, Source, Survey
 
-__all__ = ["Batch", "InputOptions", "Piece", "Roles", "Source", "Survey", "load_source", "open_source"]
+__all__ = ["Batch", "InputOptions", "Piece", "Roles", "Source", "Survey", "load_source", "open_source", "register"]
 
-_KINDS: dict[str, type[Source[Any]]] = {FileSource.kind: FileSource}
+_KINDS: dict[str, type[Source[Any]]] = {kind.kind: kind for kind in (*bigquery.KINDS, *tables.KINDS, FileSource)}
+
+
+def register(kind: type[Source[Any]]) -> None:
+    """Add a kind of source that is defined in a higher layer."""
+    _KINDS[kind.kind] = kind
 
 
 def open_source(paths: Sequence[str], options: InputOptions, output: str | None = None) -> Source[Any]:
     """Pin the input that `--input` names. Nothing below the folder `output` counts as input."""
+    for kind in _KINDS.values():
+        if kind is not FileSource and (source := kind.find(paths, options, output)) is not None:
+            return source
+    for option in ("snapshot", "where"):
+        if paths and getattr(options, option) is not None:
+            raise ConfigError(f"--{option} is for Delta, Iceberg, Lance and BigQuery tables, and {paths[0]} is none.")
     return FileSource.find(paths, options, output)
 
 

@@ -4,6 +4,7 @@ import codecs
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -41,6 +42,11 @@ def _mark(value: str) -> str:
 
 def _quote(value: str) -> str:
     return "none" if value.lower() == "none" else _mark(value)
+
+
+def _version(value: Any) -> Any:
+    """YAML reads a version as a number or a time."""
+    return str(value) if isinstance(value, int | date) and not isinstance(value, bool) else value
 
 
 def _encoding(value: str) -> str:
@@ -94,6 +100,10 @@ class InputOptions(Options):
     """A file, folder or glob with one id for each row of the input."""
     label_file: str | None = None
     """The same for labels."""
+    snapshot: Annotated[str, BeforeValidator(_version)] | None = None
+    """Tables: the version to read, such as a number, a snapshot id, a tag or a time. By default the latest."""
+    where: str | None = Field(default=None, min_length=1)
+    """Tables: read only the rows that pass this filter, in the table's own filter language."""
 
     @property
     def missing_values(self) -> list[float]:

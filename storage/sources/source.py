@@ -100,6 +100,13 @@ class Source(Protocol[AnyFragment]):
     """In row order. Empty if there is nothing to read."""
 
     @classmethod
+    def find(cls, paths: Sequence[str], options: InputOptions, output: str | None) -> Self | None:
+        """Pin the input that `--input` names, or return None if it is of another kind.
+
+        Nothing below the folder `output` counts as input.
+        """
+
+    @classmethod
     def from_plain(cls, plain: Mapping[str, Any], options: InputOptions) -> Self:
         """The inverse of `to_plain`."""
 

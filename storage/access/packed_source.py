@@ -1,0 +1,1 @@
+"""A featpack output as input."""

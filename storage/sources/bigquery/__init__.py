@@ -1,0 +1,7 @@
+"""BigQuery tables as input."""
+
+from typing import Any
+
+from ..source import Source
+
+KINDS: list[type[Source[Any]]] = []
