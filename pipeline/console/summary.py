@@ -46,6 +46,8 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
             lines["runs"] = listing(f"{run['name']} ({run['rows']:,} rows)" for run in table["runs"])
         if _is_one_of_several_runs(table) or table.get("run", {}).get("replaced_rows") is not None:
             lines["appended"] = _describe_appended_run(table["run"])
+        if table["runs"] and (source := table["runs"][-1].get("source")):
+            lines["source" if len(table["runs"]) == 1 else "last source"] = _describe_source(source)
         lines |= column_lines(table)
         lines["passed through"] = listing(table["passed_through"], 20) or "nothing"
         if table["class_means"]:
@@ -144,6 +146,13 @@ def column_lines(table: dict[str, Any]) -> dict[str, str]:
 
 def _is_one_of_several_runs(table: dict[str, Any]) -> bool:
     return "run" in table and len(table["runs"]) > 1
+
+
+def _describe_source(source: dict[str, Any]) -> str:
+    labels = {"table": " table ", "version": ", version ", "filter": ", where "}
+    return str(source["kind"]) + "".join(
+        f"{label}{source[key]}" for key, label in labels.items() if source.get(key) is not None
+    )
 
 
 def _describe_appended_run(run: dict[str, Any]) -> str:

@@ -163,6 +163,7 @@ class EntryWriter:
             rejects=[rejects] if rejects else [],
             fit_rows=self._fitted.sampled_rows,
             null_columns=None if None in nulls else sorted({name for names in nulls for name in names or ()}),
+            source=self._table.source.pinned(),
             plan=self._folder.plan,
             shards=shards,
             **saved,

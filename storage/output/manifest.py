@@ -59,6 +59,8 @@ class Run(Record):
     """Whether the run keeps no statistics. `summaries` is then a placeholder."""
     null_columns: list[str] | None = None
     """The passed-through columns of integers, booleans or times that have a null. The first release has no record."""
+    source: dict[str, Any] | None = None
+    """The `kind`, `table`, `version` and `filter` of the input that it read. None for files."""
     plan: RelativePath
     summaries: RelativePath
     quality: RelativePath

@@ -116,6 +116,13 @@ class Source(Protocol[AnyFragment]):
     def identity(self) -> list[Any]:
         """JSON values that change whenever the rows do. The job's name is hashed from them."""
 
+    def pinned(self) -> dict[str, Any] | None:
+        """The version that is read, as JSON values for the manifest and `inspect`. None for files.
+
+        The keys are `kind`, `table`, `version` and `filter`. Only `kind` needs a value. They hold no secrets.
+        """
+        return None
+
     def survey(self, roles: Roles) -> Survey[AnyFragment]:
         """Settle the schema and divide the rows into pieces, reading as little as possible."""
 

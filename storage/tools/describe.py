@@ -80,7 +80,7 @@ def _describe_table(table: OutputTable, run_name: str | None, sizes: Sizes) -> d
         "runs_with_statistics": sum(not run.lean for run in entry.runs),
         "format": entry.format,
         "shards": len(entry.shards),
-        "runs": [{"name": run.name, "rows": run.rows} for run in entry.runs],
+        "runs": [run.model_dump(include={"name", "rows", "source"}, exclude_none=True) for run in entry.runs],
         "id": entry.id,
         "label": entry.label,
         "passed_through": passed_through(table, fit),
