@@ -6,8 +6,8 @@ import pkgutil
 from collections.abc import Iterable
 
 from featpack.pipeline import Config, commands
-from featpack.pipeline.config.runner import AccessOptions
 from featpack.pipeline.console.flags import add_option_flags
+from featpack.storage.planning.config import AccessOptions
 
 
 def flag_table(parser: argparse.ArgumentParser) -> str:

@@ -19,8 +19,8 @@ from typing import Any, NoReturn, TextIO
 
 from ..quantization.errors import ConfigError, FeatpackError, did_you_mean
 from ..storage.filesystems.buckets import using
+from ..storage.planning.config import AccessOptions
 from . import commands
-from .config.runner import AccessOptions
 from .console.flags import add_option_flags
 
 _CANCEL_SECONDS = 20

@@ -11,9 +11,10 @@ from ..storage import Manifest, Output
 from ..storage.filesystems import files
 from ..storage.filesystems.buckets import using
 from ..storage.job.folder import JobFolder
+from ..storage.passes.progress import listening
+from ..storage.planning.prepare import Job, prepare
 from .config.job import Config
 from .importing import gc_paused
-from .planning.prepare import Job, prepare
 from .runners import Target, check_runner, waits
 from .runners.logs import filter_beam_log
 from .runners.progress_bars import show_progress
@@ -120,7 +121,7 @@ def _drive(config: Config, pack: bool, collect: FitOptions | None, progress: boo
 
 def _execute(job: Job, target: Target, config: Config, progress: bool) -> None:
     with gc_paused():  # Imported late: Beam takes seconds to load, and a finished job does not need it.
-        from ..transforms.progress import listening
+        from .runners import launch  # noqa: F401
 
     display = show_progress(job, target.in_process) if progress else nullcontext()
     with display as listener, listening(job.plan.job, listener):

@@ -14,9 +14,9 @@ from ..storage.job.commit import commit
 from ..storage.job.folder import Receipt, Result
 from ..storage.job.plan import Plan
 from ..storage.output.manifest import MANIFEST
-from . import progress
+from ..storage.passes import progress
 from .sample import SampleUnit, save_sample_fit
-from .scan import ScanUnit, save_fit
+from .scan import ScanUnit, fit_scanned
 from .spill import LazyParts, MergeSpilled, Part, Spilled
 from .steps import COUNTS, FAULTS, Fault, PlanFile, UnitDoFn
 from .write import WriteUnit
@@ -97,7 +97,7 @@ class PackFiles(beam.PTransform):
                 | "MergeStatistics" >> self._merge()
                 | "KeyByTable" >> beam.Map(_key_by_table)
                 | "GatherTable" >> beam.GroupByKey()
-                | "Fit" >> beam.FlatMap(save_fit, self._plan, AsIter(scanned[COUNTS]), AsIter(scanned[FAULTS]))
+                | "Fit" >> beam.FlatMap(fit_scanned, self._plan, AsIter(scanned[COUNTS]), AsIter(scanned[FAULTS]))
             )
             # As a side input, this also holds pass 2 back until every fit is saved.
             pass1_faults = AsList((scanned[FAULTS], fit_faults) | "Pass1Faults" >> beam.Flatten())

@@ -12,9 +12,9 @@ from ..quantization.statistics.table import Statistics
 from ..storage.job.folder import Fitted
 from ..storage.job.plan import Plan, SampledPiece
 from ..storage.job.sample_fit import read_sample_fit
+from ..storage.passes import progress
 from ..storage.sources import Batch
 from ..storage.table.packing import RowParser, TableCollector, batch_rows, fit_table
-from . import progress
 from .spill import LazyParts, Spilled, keyed_parts
 from .steps import Fault, PlanFile, UnitDoFn, is_transient
 

@@ -1,110 +1,24 @@
 """A job's options, from keywords or a YAML file."""
 
 import os
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Any, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, StringConstraints, Tag, model_validator
+from pydantic import Field
 
-from ...quantization.base.options import FitOptions, Options
-from ...quantization.errors import ConfigError, did_you_mean
-from ...storage.output.gates import parse_limits
-from ...storage.output.manifest import DEFAULT_TABLE
-from ...storage.sources import InputOptions
-from ...storage.table.roles import ColumnRoles
+from ...quantization.errors import ConfigError
+from ...storage.planning.config import JobConfig, layered, overridden_keys
 from .runner import RunnerOptions
 from .yaml_files import read_config
 
-_SIZES = {"bits", "bytes_per_row", "target_error"}
 
-
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else value
-
-
-PathText = Annotated[str, BeforeValidator(_as_text), StringConstraints(min_length=1)]
-Paths = Annotated[list[PathText], BeforeValidator(_as_list)]
-Share = Annotated[float, Field(ge=0, le=1)]
-_Limit = TypeVar("_Limit")
-Gate = Annotated[
-    Annotated[_Limit | None, Tag("for-all")] | Annotated[dict[str, _Limit | None], Tag("by-feature")],
-    Discriminator(lambda value: "by-feature" if isinstance(value, dict) else "for-all"),
-    BeforeValidator(parse_limits),
-]
-
-
-class TableConfig(InputOptions, FitOptions, ColumnRoles):
-    """What can differ between the tables of one job."""
-
-    input: Paths = Field(default_factory=list)
-    """A file, folder or glob. May repeat."""
-    fit: PathText | None = None
-    """Skip pass 1 and use the fit of this earlier output."""
-    statistics: Paths = Field(default_factory=list)
-    """Skip pass 1 and fit from the merged statistics of these earlier outputs. May repeat."""
-    fit_rows: int | None = Field(default=None, ge=1)
-    """Fit on about this many rows from all over the input, and then read it once rather than twice."""
-    lean: bool = False
-    """Keep no input row, and no statistics for a later refit, plan or report."""
-    format: Literal["arrow", "parquet", "tfrecord", "tfrecord-gzip", "tfrecord-zlib"] = "arrow"
-    """The shards' format."""
-    num_shards: int | None = Field(default=None, ge=1, le=100_000)
-    """Write exactly this many shards."""
-    on_bad_row: Literal["fail", "skip"] = "fail"
-    """With skip, bad rows go to a rejects file."""
-    max_bad_share: Share = 0.05
-    """The largest share of rows that skip may reject."""
-    max_clipped: Gate[Share] = None
-    """Publish nothing if a feature has a larger share of clipped values. By feature: 0.01,price=0.1,time=off."""
-    max_error: Gate[Annotated[float, Field(ge=0)]] = None
-    """Publish nothing if a feature has a larger error on the scale of its fit. By feature: 0.05,price=0.2,time=off."""
-
-    @model_validator(mode="after")
-    def _name_side_columns(self) -> Self:
-        for role in ("id", "label"):
-            if getattr(self, f"{role}_file", None) and not getattr(self, role):
-                setattr(self, role, role)
-        return self
-
-    def given(self, group: type[Options]) -> dict[str, Any]:
-        """The options of one group that were set, as JSON values."""
-        return self.subset(group).to_plain()
-
-
-class Config(TableConfig, RunnerOptions):
+class Config(JobConfig, RunnerOptions):
     """Every option of `featpack run`. In a config with `tables`, the other table options are their defaults."""
 
-    output: PathText | None = None
-    """The output folder."""
-    tables: dict[Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")], TableConfig] = Field(default_factory=dict)
-    """Several tables by name, such as a graph's nodes and edges."""
-    overwrite: bool = False
-    """Replace an existing output. It stays readable until the new one is complete."""
-    append: bool = False
-    """Add the input files that the output lacks, under its fit."""
-    run_name: str | None = Field(default=None, min_length=1)
-    """Name these rows, so that a later --append of the same name replaces them."""
-    allow_duplicates: bool = False
-    """Append files even if the output holds the same content under other paths."""
     json_output: bool = Field(default=False, title="json")
     """Print the result as JSON."""
 
     def __init__(self, /, **values: Any) -> None:
         super().__init__(**{"json_output" if key == "json" else key: value for key, value in values.items()})
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.overwrite and self.append:
-            raise ValueError("--overwrite and --append exclude each other.")
-        if self.tables and self.input:
-            raise ValueError("give `input` for each of `tables`, not beside them.")
-        if "jobs" in self.tables:
-            raise ValueError("a table cannot be named 'jobs'.")
-        return self
 
     @classmethod
     def from_yaml(cls, *paths: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -116,47 +30,11 @@ class Config(TableConfig, RunnerOptions):
                 cls(**loaded)
             except ConfigError as error:
                 raise ConfigError(f"{os.fspath(path)}: {error}") from None
-            values = _layered(values, loaded)
+            values = layered(values, loaded)
         if values.get("tables"):  # A flag also overrides what the file says of one table.
-            overridden = _overridden_keys(overrides)
+            overridden = overridden_keys(overrides)
             values["tables"] = {
                 name: {key: value for key, value in table.items() if key.replace("-", "_") not in overridden}
                 for name, table in values["tables"].items()
             }
-        return cls(**_layered(values, overrides))
-
-    def table_configs(self) -> dict[str, TableConfig]:
-        """Each table's options in full, with the node tables of its edges settled."""
-        shared = self.subset(TableConfig)
-        if not self.tables:
-            return {DEFAULT_TABLE: shared}
-        tables = {
-            name: TableConfig(**_layered(shared.to_plain(), table.to_plain())) for name, table in self.tables.items()
-        }
-        nodes = [name for name, table in tables.items() if not table.src and table.id]
-        for name, table in tables.items():
-            if table.src and "id" not in self.tables[name].model_fields_set:
-                table.id = None  # A shared id or label is the nodes'.
-            if table.src and "label" not in self.tables[name].model_fields_set:
-                table.label = None
-            for key in ("src_table", "dst_table") if table.src and not self.append else ():
-                chosen = getattr(table, key) or (nodes[0] if len(nodes) == 1 else None)
-                if chosen not in nodes and (nodes or chosen):
-                    hint = did_you_mean(chosen or "", nodes)
-                    raise ConfigError(f"tables.{name}: {key} must name a table of nodes with an id.{hint}")
-                setattr(table, key, chosen)
-        return tables
-
-
-def _layered(below: dict[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """`above` over `below`. One way to say the size replaces the others."""
-    below = {key: value for key, value in below.items() if key not in _overridden_keys(above)}
-    return {
-        **below,
-        **above,
-        **({"beam": below["beam"] | above["beam"]} if "beam" in below and "beam" in above else {}),
-    }
-
-
-def _overridden_keys(above: Mapping[str, Any]) -> set[str]:
-    return {*above, *(_SIZES if _SIZES & above.keys() else ())} - {"beam"}
+        return cls(**layered(values, overrides))

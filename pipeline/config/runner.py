@@ -4,24 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from ...quantization.base.options import Names, Options
-from ...storage.filesystems.buckets import Access
-
-
-class AccessOptions(Options):
-    """How to reach object stores. Every command takes these."""
-
-    anonymous: Names = Field(default_factory=list)
-    """Public buckets to read without credentials, such as s3://NAME."""
-    requester_pays: Names = Field(default_factory=list)
-    """Buckets that charge their readers, and whose charges you accept."""
-    billing_project: str | None = None
-    """The Google Cloud project that pays for gs:// buckets in --requester-pays."""
-
-    @property
-    def access(self) -> Access:
-        """How to authenticate to object stores, and who pays for requests."""
-        return Access.parse(self.anonymous, self.requester_pays, self.billing_project)
+from ...storage.planning.config import AccessOptions
 
 
 class RunnerOptions(AccessOptions):

@@ -19,11 +19,12 @@ from ...storage.filesystems.buckets import using
 from ...storage.output.folder import OutputTable
 from ...storage.output.manifest import DEFAULT_TABLE, MANIFEST
 from ...storage.output.sizes import Sizes
+from ...storage.planning.config import TableConfig
+from ...storage.planning.reuse import COLUMN_OPTIONS, SHORT_SAMPLE, lacks_extra_rows, merge_statistics
 from ...storage.tools.describe import describe_columns
-from ..config.job import Config, TableConfig
+from ..config.job import Config
 from ..config.runner import RunnerOptions
 from ..driver import run_fit
-from ..planning.reuse import COLUMN_OPTIONS, SHORT_SAMPLE, lacks_extra_rows, merge_statistics
 from .candidates import forecast_candidates
 from .folder_size import FolderForecaster
 from .forecaster import SIZES, Forecast, Forecaster, options_for, setting_of

@@ -10,10 +10,10 @@ from ...quantization.base.options import FitOptions
 from ...quantization.errors import DataError
 from ...storage import Fit
 from ...storage.base.columns import plain_array
+from ...storage.planning.config import TableConfig
 from ...storage.sources import InputOptions, Piece, open_source
 from ...storage.table.packing import RowParser, batch_rows
 from ...storage.table.roles import ColumnRoles, resolve
-from ..config.job import TableConfig
 
 _MAX_VALUES = 2**23
 _MIN_ROWS, _MAX_ROWS = 3_000, 40_000

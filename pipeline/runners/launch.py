@@ -8,9 +8,9 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from ...storage.errors import StoreUnavailableError
 from ...storage.filesystems import buckets
+from ...storage.planning.prepare import Job
 from ...transforms.job import PackFiles
 from ...transforms.steps import PlanFile
-from ..planning.prepare import Job
 from . import beam_internals
 
 

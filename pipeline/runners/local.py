@@ -11,7 +11,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from ...storage.errors import StoreUnavailableError
 from ...storage.filesystems import buckets
-from ..planning.prepare import Job
+from ...storage.planning.prepare import Job
 from .checks import Target
 from .launch import start, store_outage, transform_of
 

@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from ...storage.errors import StoreError
 from ...storage.filesystems import files
-from ..planning.prepare import Job
+from ...storage.planning.prepare import Job
 
 _PASS_NAMES = {1: "Pass 1: statistics", 2: "Pass 2: packing"}
 _SAMPLED_PASS_NAMES = {1: "Pass 1: statistics and packing", 2: "Pass 2: packing what is left"}

@@ -18,9 +18,9 @@ from ...quantization.errors import FeatpackError, error_for
 from ...storage.errors import StoreError, StoreUnavailableError
 from ...storage.filesystems import files
 from ...storage.job.folder import JobFile, Result
+from ...storage.planning.prepare import Job
 from ...transforms.job import read_stop_marker
 from ..config.job import Config
-from ..planning.prepare import Job
 from . import beam_internals, dataflow, flink
 from .checks import Target, host_and_port
 from .launch import last_error, start, store_outage, transform_of

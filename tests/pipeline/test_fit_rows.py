@@ -8,9 +8,9 @@ import pyarrow.csv
 import pytest
 
 from featpack.storage import Output, RowStore, load_fit
+from featpack.storage.passes import write
 from featpack.storage.sources.files.source import FileSource
 from featpack.storage.tools.verify import verify
-from featpack.transforms import write
 from support.data import normal, vectors, write_shards
 from support.operations import before_call, count_calls, featpack, interrupt
 

@@ -8,11 +8,12 @@ import sys
 from featpack.pipeline.cli import run_command
 from featpack.storage.filesystems import files
 from featpack.storage.job import commit
-from featpack.transforms import scan, write
+from featpack.storage.passes import write
+from featpack.transforms.scan import ScanUnit
 
 # Just ahead of which call of which function.
 POINTS = {
-    "pass 1": (scan.ScanUnit, "work", 3),
+    "pass 1": (ScanUnit, "work", 3),
     "pass 2": (write.TableMeter, "add", 3),  # The third shard is open and half written.
     "before the swap": (commit, "_swap", 1),
     "after the swap": (commit, "publish", 1),

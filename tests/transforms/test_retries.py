@@ -10,7 +10,6 @@ import pytest
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from featpack.pipeline import Config
-from featpack.pipeline.planning.prepare import prepare
 from featpack.pipeline.runners.launch import start, transform_of
 from featpack.quantization import DataError
 from featpack.quantization.errors import FeatpackError, GateError
@@ -18,8 +17,12 @@ from featpack.storage.errors import AccessDeniedError, StoreError, StoreUnavaila
 from featpack.storage.filesystems.object_store import error_for_status
 from featpack.storage.job import commit
 from featpack.storage.job.folder import JobFolder
+from featpack.storage.passes import write
+from featpack.storage.planning.prepare import prepare
 from featpack.storage.sources.files.source import FileSource
-from featpack.transforms import job, scan, steps, write
+from featpack.transforms import job, steps
+from featpack.transforms.scan import ScanUnit
+from featpack.transforms.write import WriteUnit
 from support.operations import assert_holds, before_call, count_calls, day, pack, save
 
 
@@ -110,7 +113,7 @@ def test_a_failed_job_writes_its_result_then_raises_and_a_restart_redoes_nothing
     result = folder.read_result()
     assert result.status == kind.exit_status and result.message in str(first.value)
     folder.delete(folder.result)  # As a rerun does.
-    steps = [(scan.ScanUnit, "work"), (write.WriteUnit, "work"), (job, "commit")]
+    steps = [(ScanUnit, "work"), (WriteUnit, "work"), (job, "commit")]
     calls = [count_calls(monkeypatch, *step) for step in steps]
     with pytest.raises(kind) as second:
         run_graph()

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from featpack.storage import Output
-from featpack.transforms import scan, write
+from featpack.storage.passes import write
+from featpack.transforms.scan import ScanUnit
 from support.data import normal
 from support.operations import (
     SHARDS,
@@ -72,7 +73,7 @@ def test_a_damaged_output_does_not_pass_for_finished_and_overwrite_repairs_it(so
 def test_a_stopped_job_keeps_its_fit_and_its_finished_shards(source, tmp_path, monkeypatch):
     before_call(monkeypatch, write, "_pack", interrupt, call=3)
     pack(source, tmp_path / "out", status=1)
-    scanned, packed = count_calls(monkeypatch, scan.ScanUnit, "work"), count_calls(monkeypatch, write, "_pack")
+    scanned, packed = count_calls(monkeypatch, ScanUnit, "work"), count_calls(monkeypatch, write, "_pack")
     resumed = pack(source, tmp_path / "out", "--workers", 2)
     assert (len(scanned), len(packed)) == (0, SHARDS - 2)
     assert_holds(tmp_path / "out", day(1))

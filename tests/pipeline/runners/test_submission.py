@@ -15,12 +15,12 @@ import pytest
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from featpack.pipeline import Config, run
-from featpack.pipeline.planning.prepare import prepare
 from featpack.pipeline.runners.launch import last_error, start, transform_of
 from featpack.pipeline.runners.staging import build_wheel
 from featpack.storage import Output
+from featpack.storage.passes import progress
+from featpack.storage.planning.prepare import prepare
 from featpack.storage.sources.files.source import FileSource
-from featpack.transforms import progress
 from support.data import ROOT, normal, vectors, write_shards
 from support.runners.flink.cluster import wait_for
 from support.runners.harness import ROWS, UNITS, assert_same_output, receipts

@@ -14,7 +14,8 @@ from featpack.reader import FeatureStore, PackedDataset
 from featpack.storage import Output, RowStore, ShardError
 from featpack.storage.filesystems import files, gcs, s3
 from featpack.storage.job import commit
-from featpack.transforms import steps, write
+from featpack.storage.passes import write
+from featpack.transforms import steps
 from support.operations import SHARDS, assert_holds, before_call, day, featpack, interrupt, pack, save
 from support.stores import gcs_server, make_bucket, pointing_at, proxy_to, s3_server, upload
 

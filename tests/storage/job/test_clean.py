@@ -11,7 +11,7 @@ from featpack.pipeline.cli import run_command
 from featpack.storage import RowStore
 from featpack.storage.job import clean, commit
 from featpack.storage.job.folder import JobFile, JobFolder
-from featpack.transforms import write
+from featpack.storage.passes import write
 from support.operations import (
     SHARDS,
     assert_holds,

@@ -13,7 +13,10 @@ import pytest
 
 from featpack.storage import ManifestError, Output
 from featpack.storage.job import commit
-from featpack.transforms import job, scan, write
+from featpack.storage.passes import scan, write
+from featpack.transforms import job
+from featpack.transforms.scan import ScanUnit
+from featpack.transforms.write import WriteUnit
 from support.data import ROOT
 from support.disk import scratch_files
 from support.operations import SHARDS, assert_holds, before_call, count_calls, day, featpack, pack, save, words
@@ -54,7 +57,7 @@ def test_the_driver_is_killed(source, output, monkeypatch, point, rescanned, rep
     killed(point, words(source, output, "--overwrite"))
     assert_holds(output, NEW if point == "after the swap" else OLD)
     featpack("clean", output)
-    scanned, packed = count_calls(monkeypatch, scan.ScanUnit, "work"), count_calls(monkeypatch, write, "_pack")
+    scanned, packed = count_calls(monkeypatch, ScanUnit, "work"), count_calls(monkeypatch, write, "_pack")
     pack(source, output, "--overwrite")
     assert (len(scanned), len(packed)) == (rescanned, repacked)
     assert scratch_files(output, Output(output).manifest.job) == set()
@@ -125,7 +128,7 @@ def twice_at_once(monkeypatch, owner, name, meeting):
 
 @pytest.mark.parametrize("shard_format", ["arrow", "tfrecord"])
 def test_every_unit_and_the_commit_run_twice_at_once(source, output, monkeypatch, shard_format):
-    twice_at_once(monkeypatch, write.WriteUnit, "work", (write, "_pack"))
+    twice_at_once(monkeypatch, WriteUnit, "work", (write, "_pack"))
     twice_at_once(monkeypatch, job, "commit", (commit, "_manifest"))
     packed = count_calls(monkeypatch, write, "_pack")
     result = pack(source, output, "--overwrite", "--format", shard_format)

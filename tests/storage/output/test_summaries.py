@@ -11,7 +11,6 @@ import pyarrow as pa
 import pytest
 
 from featpack.pipeline import Config, run, run_fit
-from featpack.pipeline.planning.reuse import SHORT_SAMPLE, reused_fit
 from featpack.quantization import DataError
 from featpack.quantization.base.layout import Column, Layout
 from featpack.quantization.base.serialization import from_bytes, split_arrays, to_bytes
@@ -22,6 +21,7 @@ from featpack.quantization.statistics.table import Statistics, StatisticsCollect
 from featpack.storage import FormatVersionError, Output
 from featpack.storage.output import compression
 from featpack.storage.output.summaries import read_summaries, stored_size, without_extra_rows, write_summaries
+from featpack.storage.planning.reuse import SHORT_SAMPLE, reused_fit
 from support.data import ROOT, normal, vectors, write_shards
 from support.quality import embedding
 

@@ -14,23 +14,22 @@ import pyarrow as pa
 
 from ...quantization.base.options import FitOptions
 from ...quantization.errors import ConfigError, DataError, FeatpackError, error_for, listing
-from ...storage import Manifest, Output
-from ...storage.errors import FormatVersionError, ManifestError
-from ...storage.filesystems import files
-from ...storage.job.commit import no_rows
-from ...storage.job.folder import JOB_DIGITS, Fitted, JobFile, JobFolder
-from ...storage.job.plan import Plan, TablePlan, Unit, parse_plan
-from ...storage.job.publish import publish
-from ...storage.output.folder import OutputTable
-from ...storage.output.gates import limits_by_feature
-from ...storage.output.gigl import Sample, has_gigl_layout, loader_warnings
-from ...storage.output.manifest import MANIFEST, fit_arrays_path
-from ...storage.output.shards import shard_format
-from ...storage.sources import InputOptions, Piece, Roles, Source, Survey, open_source
-from ...storage.sources.options import Patterns
-from ...storage.sources.reshape import bfloat16_patterns
-from ...storage.table.roles import TableSpec, resolve, unread_vector_note
-from ..config.job import Config, TableConfig
+from ..errors import FormatVersionError, ManifestError
+from ..filesystems import files
+from ..job.commit import no_rows
+from ..job.folder import JOB_DIGITS, Fitted, JobFile, JobFolder
+from ..job.plan import Plan, TablePlan, Unit, parse_plan
+from ..job.publish import publish
+from ..output.folder import Output, OutputTable
+from ..output.gates import limits_by_feature
+from ..output.gigl import Sample, has_gigl_layout, loader_warnings
+from ..output.manifest import MANIFEST, Manifest, fit_arrays_path
+from ..output.shards import shard_format
+from ..sources import InputOptions, Piece, Roles, Source, Survey, open_source
+from ..sources.options import Patterns
+from ..sources.reshape import bfloat16_patterns
+from ..table.roles import TableSpec, resolve, unread_vector_note
+from .config import JobConfig, TableConfig
 from .partition import plan_units
 from .reuse import ReusedFit, conform, inherit, reused_fit
 from .sample import add_sample
@@ -68,7 +67,7 @@ class _Table:
     """The input of the existing table's runs by their names, without the run that this job replaces."""
 
 
-def prepare(config: Config, workers: int, pack: bool, collect: FitOptions | None = None) -> Job | Manifest:
+def prepare(config: JobConfig, workers: int, pack: bool, collect: FitOptions | None = None) -> Job | Manifest:
     """Plan a job and save the plan. Returns the manifest instead if the output already holds the job's result.
 
     Without `pack` the job only fits. `collect` names a scheme whose statistics pass 1 gathers in place of the table's.
@@ -137,7 +136,7 @@ def _occupied(output: str, base: Output | None, request: str) -> str:
     )
 
 
-def _open_base(output: str, config: Config) -> Output | None:
+def _open_base(output: str, config: JobConfig) -> Output | None:
     try:
         return Output(output)
     except ManifestError as error:
@@ -147,7 +146,7 @@ def _open_base(output: str, config: Config) -> Output | None:
 
 
 @contextmanager
-def _naming(table: str, config: Config) -> Iterator[None]:
+def _naming(table: str, config: JobConfig) -> Iterator[None]:
     try:
         yield
     except FeatpackError as error:
@@ -156,7 +155,7 @@ def _naming(table: str, config: Config) -> Iterator[None]:
         raise error_for(error.exit_status, f"tables.{table}: {error}") from None
 
 
-def _open_table(name: str, requested: TableConfig, job: Config, base: Output | None, pack: bool) -> _Table:
+def _open_table(name: str, requested: TableConfig, job: JobConfig, base: Output | None, pack: bool) -> _Table:
     with _naming(name, job):
         if not requested.input and (pack or not requested.statistics):
             raise ConfigError("--input is required.")
@@ -202,7 +201,7 @@ def _fit_facts(table: _Table) -> Any:
     return table.requested.model_dump_json(include=set(FitOptions.model_fields), exclude_defaults=True)
 
 
-def _request(config: Config, tables: list[_Table], pack: bool, collect: FitOptions | None) -> str:
+def _request(config: JobConfig, tables: list[_Table], pack: bool, collect: FitOptions | None) -> str:
     """A hash of all that decides the result. Where and how the job runs does not."""
     facts: list[Any] = [files.absolute(str(config.output)), pack, config.run_name]
     facts.append(collect and collect.model_dump(mode="json"))
@@ -215,7 +214,7 @@ def _request(config: Config, tables: list[_Table], pack: bool, collect: FitOptio
     return _digest(facts)
 
 
-def _already_done(base: Output, request: str, tables: list[_Table], config: Config) -> bool:
+def _already_done(base: Output, request: str, tables: list[_Table], config: JobConfig) -> bool:
     """Whether the output holds the result of this request, with none of its files missing."""
     if config.append:
         matching_runs = [(table.existing, table.existing.entry.runs) for table in tables if table.existing]
@@ -239,14 +238,14 @@ def _already_done(base: Output, request: str, tables: list[_Table], config: Conf
 
 
 def _plan_tables(
-    tables: list[_Table], workers: int, job: Config, pack: bool, collect: FitOptions | None
+    tables: list[_Table], workers: int, job: JobConfig, pack: bool, collect: FitOptions | None
 ) -> tuple[list[TablePlan], list[Unit]]:
     planned = [_plan_table(index, table, workers, job, pack, collect) for index, table in enumerate(tables)]
     return [table for table, _ in planned], [unit for _, units in planned for unit in units]
 
 
 def _plan_table(
-    index: int, table: _Table, workers: int, job: Config, pack: bool, collect: FitOptions | None
+    index: int, table: _Table, workers: int, job: JobConfig, pack: bool, collect: FitOptions | None
 ) -> tuple[TablePlan, list[Unit]]:
     config, reused, source = table.config, table.reused, table.source
     roles, notes = _roles(config, reused, table.existing), list[str]()

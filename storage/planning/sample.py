@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...storage.job.plan import SampledPiece, Unit
-from ...storage.sources import Piece, Source
+from ..job.plan import SampledPiece, Unit
+from ..sources import Piece, Source
 
 # Even the first rows of a Parquet row group can cost half of it, for its dictionaries. So one piece in eight is read.
 _PIECE_STRIDE, _MIN_PIECES, _MAX_PIECES = 8, 32, 1024

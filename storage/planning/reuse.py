@@ -16,19 +16,19 @@ from ...quantization.quality.profile import Profile
 from ...quantization.rotation.groups import SAMPLE
 from ...quantization.statistics.sample import RowSample
 from ...quantization.statistics.table import Statistics
-from ...storage import Fit, Output
-from ...storage.base.columns import item_type
-from ...storage.base.records import encode_schema
-from ...storage.errors import ManifestError
-from ...storage.output.assessment import assess
-from ...storage.output.folder import OutputTable
-from ...storage.output.gigl import shard_columns
-from ...storage.output.manifest import DEFAULT_TABLE, Run
-from ...storage.output.quality import Quality
-from ...storage.sources.options import SIDE_FILE_OPTIONS
-from ...storage.table.packing import fit_table
-from ...storage.table.roles import TableSpec
-from ..config.job import TableConfig
+from ..base.columns import item_type
+from ..base.records import encode_schema
+from ..errors import ManifestError
+from ..output.assessment import assess
+from ..output.folder import Output, OutputTable
+from ..output.gigl import shard_columns
+from ..output.manifest import DEFAULT_TABLE, Run
+from ..output.quality import Quality
+from ..sources.options import SIDE_FILE_OPTIONS
+from ..table.fit import Fit
+from ..table.packing import fit_table
+from ..table.roles import TableSpec
+from .config import TableConfig
 
 COLUMN_OPTIONS = frozenset({"raw", "fill", "nullable", "log_scale"})
 """The fit options that describe single columns, and hold under any scheme."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ..quantization.errors import FeatpackError
+from ...quantization.errors import FeatpackError
 
 # Called with the pass (1 or 2) and the weight of the input done since the last call.
 Listener = Callable[[int, float], None]

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ...storage.job.plan import Unit
-from ...storage.sources import Piece, Source
+from ..job.plan import Unit
+from ..sources import Piece, Source
 
 _TARGET_BYTES = 2**29
 # A feature's sketch takes up to 48 kB, and a unit should cover a hundred times what it hands to the combiners.
