@@ -4,28 +4,32 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
-import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 import torch.distributed as dist
 
-from ..quantization.errors import ConfigError, did_you_mean, listing
+from ..quantization.errors import ConfigError
 from ..storage import Output, RowStore
 from ..storage.access.mapping import is_mapped_in_place, mapped_bytes
+from ..storage.access.partial_store import PartialStore, PartialStreamedStore, with_shards
 from ..storage.access.rowstore import shards_digest
 from ..storage.access.shapes import passed_through, table_shapes
 from ..storage.access.streamed_store import StreamedStore, remove_idle_copies
 from ..storage.filesystems import files
-from .batches import SparseFeature
 from .dequantizer import Dequantizer, fit_dequantizer
+from .loading.choose import all_rows, choose_rows, selection_digest
+from .loading.columns import Batch, BatchColumns
+from .loading.duplicates import Duplicates
+from .loading.lookups import LookupSpec
+from .loading.selection import Selection
+from .loading.split import Split
 from .order import EpochOrder, Remainder, Share
 from .resume import Position, ResumeState
 from .rounds import RoundsOrder
-from .tensors import Fill, column_array, column_values, whole_number
-
-Batch = dict[str, Any]
+from .tensors import Fill, whole_number
 
 # With random access, a fetch need only be large enough to amortize its overhead per shard.
 _FETCH_BYTES = 2**23
@@ -60,16 +64,36 @@ class PackedDataset(torch.utils.data.IterableDataset):
             about once an epoch. False shuffles all rows, and keeps local copies of all shards if it needs copies. By
             default, only local Arrow shards are not streamed.
         buffer_bytes: The size of each rank's shuffle buffer. A group of shards is about 8 times that at most.
+        rows: Only these rows of the table: row numbers, a slice or a boolean mask. Row numbers keep their repeats and,
+            without `shuffle`, their order.
+        runs: Only the rows of these runs, by name or glob.
+        where: Only the rows for which this `pyarrow.compute` expression on pass-through columns is true.
+        duplicates: What happens if rows of the chosen `runs` have the same id. "keep" yields them all, "latest" only
+            the last, and "error" raises. It applies before `rows` and `where`.
+        lookups: Rows of other stores to add to each batch, as `{name: (store, column)}`. The pass-through `column`
+            holds an id or a list of ids in each row, and `batch[name]` is `store.lookup` of them. Lists are padded with
+            zeros to `[batch_size, longest, features]`. Wherever a row can be absent, the booleans
+            `batch[name + "_mask"]` say which were found. A third item may be a dict of options:
+
+            - `missing`, `duplicates`: As for `FeatureStore.lookup`. A null id counts as unknown.
+            - `padding_id`: An id that stands for no row.
+            - `length`, `keep`: Pad or cut each list to this length, keeping its "first" or "last" ids.
+            - `ragged`: Lay the lists' rows end to end, with `batch[name + "_offsets"]`, `[batch_size + 1]`.
+            - `columns`: Numeric pass-through columns of the store, each as `batch[name + "_" + column]`.
+            - `packed`: Leave the rows as uint8, for `store.dequantizer()`. By default as for the dataset.
 
     Attributes:
         feature_names: The names of the columns of `x`.
         fit_id: The id of the table's fit.
-        num_rows: The rows of the whole table.
+        num_rows: The chosen rows, on all ranks together.
 
     Raises:
-        ConfigError: An argument is invalid, or a table or column is unknown.
+        ConfigError: An argument is invalid, or a table, run or column is unknown.
         ManifestError: The folder is not a complete output.
         FitMismatchError: The fit id is not `expect_fit_id`.
+        RowIndexError: One of `rows` is negative, out of range or not an integer.
+        DuplicateIdError: This table or a lookup's store repeats an id, and its `duplicates` is "error".
+        UnknownIdError: While iterating, if a lookup's store lacks an id and its `missing` is "error".
     """
 
     def __init__(
@@ -91,50 +115,135 @@ class PackedDataset(torch.utils.data.IterableDataset):
         world_size: int | None = None,
         stream: bool | None = None,
         buffer_bytes: int = 2**28,
+        rows: Any = None,
+        runs: str | Sequence[str] | None = None,
+        where: pc.Expression | None = None,
+        duplicates: Duplicates = "keep",
+        lookups: Mapping[str, LookupSpec] | None = None,
     ) -> None:
-        if remainder not in get_args(Remainder):
-            raise ConfigError(f"remainder must be 'pad', 'drop' or 'exact', not {remainder!r}")
         if isinstance(stream, str):
             raise ConfigError(f"stream must be True, False or None, not {stream!r}")
-        if drop_last and remainder == "exact":
-            raise ConfigError("remainder='exact' yields every row, so it cannot go with drop_last")
-        self.batch_size, self.seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed, 0)
-        self.shuffle, self.packed, self.drop_last, self.remainder = bool(shuffle), packed, bool(drop_last), remainder
+        self._set_order(batch_size, shuffle, seed, drop_last, remainder)
+        self.packed = packed
         self._fixed_rank = _checked_rank(rank, world_size)
         self._buffer_bytes = whole_number("buffer_bytes", buffer_bytes, 1)
 
-        output = Output(output_dir)
-        self._table = output.table(table)
+        self._table = Output(output_dir).table(table)
         self._table.require_rows()
         self._fit, self._dtype, self._fill = self._table.fit(expect_fit_id), dtype, fill
         self.feature_names, self.fit_id = self._fit.feature_names, self._fit.fit_id
-        self.num_rows = self._table.entry.rows
         self._decoder = self.dequantizer()
-        self._select_columns(columns)
-        is_copied = not is_mapped_in_place(self._table)
-        self._streams = is_copied if stream is None else bool(stream)
-        self._store = StreamedStore(output, table) if self._streams else RowStore(output, table)
-        if isinstance(self._store, StreamedStore) and is_copied:
-            weakref.finalize(self, _remove_copies, self._store, os.getpid())
-        self._resume = ResumeState()
+        self._streams = not is_mapped_in_place(self._table) if stream is None else bool(stream)
+        self._entries = BatchColumns.of(self._table, self._fit, columns, lookups, dtype, packed)
+        self._splits = 0
+        self._open(choose_rows(self._table, passed_through(self._table, self._fit), runs, rows, duplicates, where))
+        # A column's type does not depend on which runs were chosen, as far as the manifest can tell.
+        with_nulls = {name for run in self._table.entry.runs for name in run.null_columns or ()}
+        names = [name for name in self._entries.names if self._selection is None or name not in with_nulls]
+        self._entries.shapes = table_shapes(self._store.table, names)
 
-    def _select_columns(self, columns: Sequence[str] | None) -> None:
-        sparse = {feature.name: feature for feature in self._fit.sparse}
-        known = [*passed_through(self._table, self._fit), *sparse]
-        columns = [columns] if isinstance(columns, str) else columns
-        selected = known if columns is None else list(dict.fromkeys(columns))
-        for name in set(selected) - set(known):
-            raise ConfigError(f"there is no column {name!r}.{did_you_mean(name, known)} There are {listing(known)}.")
-        if "x" in selected and self._fit.codec.width:
-            raise ConfigError("the column 'x' has the name that batches give the features. Leave it out with columns=.")
-        self._columns = [name for name in selected if name not in sparse]
-        self._sparse = [sparse[name] for name in selected if name in sparse]
-        self._stored = self._columns + [field.name for part in self._sparse for field in part.fields(part.name)]
-        self._shapes = table_shapes(self._table, self._columns)
+    def _set_order(self, batch_size: int, shuffle: bool, seed: int, drop_last: bool, remainder: Remainder) -> None:
+        if remainder not in get_args(Remainder):
+            raise ConfigError(f"remainder must be 'pad', 'drop' or 'exact', not {remainder!r}")
+        if drop_last and remainder == "exact":
+            raise ConfigError("remainder='exact' yields every row, so it cannot go with drop_last")
+        self.batch_size, self.seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed, 0)
+        self.shuffle, self.drop_last, self.remainder = bool(shuffle), bool(drop_last), remainder
+
+    def _open(self, selection: Selection | None) -> None:
+        """Start at epoch 0 of these rows, or of the whole table, with a store of only their shards."""
+        table, self._selection, self._resume = self._table, selection, ResumeState()
+        if selection is None:
+            self._store = (StreamedStore if self._streams else RowStore)(table.output, table.name)
+        else:
+            self._store = (PartialStreamedStore if self._streams else PartialStore)(
+                with_shards(table, selection.shards)
+            )
+        self.num_rows = table.entry.rows if selection is None else len(selection)
+        self._selection_digest = None if selection is None else selection_digest(table, selection)
+        self._ordered_selection()  # Any sorting is done once, here, and not in each worker.
+        if isinstance(self._store, StreamedStore) and not is_mapped_in_place(table):
+            weakref.finalize(self, _remove_copies, self._store, os.getpid())
+
+    def _ordered_selection(self) -> Selection | None:
+        """A stream shuffles shard by shard, so it needs each shard's rows together."""
+        if self._selection is not None and self._streams and self.shuffle:
+            return self._selection.sorted()
+        return self._selection
+
+    def _copy(self) -> Self:
+        """A shallow copy, still to be given its own store and position by `_open`."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
+
+    def split(self, *fractions: float, seed: int = 0, by: str | None = None) -> tuple[Self, ...]:
+        """Divide the rows by a hash of their ids. An id stays in its part whatever is appended or repacked.
+
+        Args:
+            *fractions: About what share of the ids each part gets. They add up to 1.
+            seed: Selects the hash. It must be the same on every rank.
+            by: A pass-through column of integers or strings to hash in place of the id, such as a user's id.
+
+        Returns:
+            A dataset for each fraction, with this one's options, at epoch 0.
+
+        Raises:
+            ConfigError: An argument is invalid, or the table has no ids and `by` is not given.
+        """
+        known = passed_through(self._table, self._fit)
+        split = Split(self._table, fractions, whole_number("seed", seed, 0), self._splits, by, known)
+        selections = split.apply(all_rows(self._store.shards) if self._selection is None else self._selection)
+        parts = tuple(self._copy() for _ in selections)
+        for part, selection in zip(parts, selections, strict=True):
+            part._splits += 1
+            part._open(selection)
+        return parts
+
+    def with_options(
+        self,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        seed: int | None = None,
+        drop_last: bool | None = None,
+        remainder: Remainder | None = None,
+    ) -> Self:
+        """The same rows in other batches, such as a held-out part with `shuffle=False, remainder="exact"`.
+
+        Args:
+            batch_size: As for the constructor. None keeps this dataset's value, as it does for the others.
+            shuffle: As for the constructor.
+            seed: As for the constructor.
+            drop_last: As for the constructor.
+            remainder: As for the constructor.
+
+        Returns:
+            A new dataset, at epoch 0.
+
+        Raises:
+            ConfigError: An argument is invalid.
+        """
+        changed = self._copy()
+        changed._set_order(
+            self.batch_size if batch_size is None else batch_size,
+            self.shuffle if shuffle is None else shuffle,
+            self.seed if seed is None else seed,
+            self.drop_last if drop_last is None else drop_last,
+            self.remainder if remainder is None else remainder,
+        )
+        changed._open(self._selection)
+        return changed
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is in no process group, so it has to be told its rank.
         return {**vars(self), "_fixed_rank": self._fixed_rank or _group_rank()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_entries" not in state:  # A release without selections pickled it.
+            entries = BatchColumns(state["_columns"], state["_sparse"], state["_dtype"], state["_shapes"])
+            state = {**state, "_entries": entries, "_selection": None, "_selection_digest": None, "_splits": 0}
+        vars(self).update(state)
 
     def dequantizer(self) -> Dequantizer:
         """A new module that decodes the `x` of a packed batch, with this dataset's `dtype` and `fill`."""
@@ -169,21 +278,20 @@ class PackedDataset(torch.utils.data.IterableDataset):
 
     def _fetch_steps(self) -> int:
         """How many batches' columns to fetch at once. They count twice, since reordering copies them."""
-        entry = self._table.entry
-        stored = self._row_bytes() - entry.bytes_per_row
-        row_bytes = 2 * max(stored, 8 * len(self._stored)) + _INDEX_BYTES
+        stored = self._bytes_per(len(self._store)) - self._table.entry.bytes_per_row
+        row_bytes = 2 * max(stored, 8 * len(self._entries.stored)) + _INDEX_BYTES
         return max(min(_FETCH_BYTES, self._buffer_bytes) // (row_bytes * self.batch_size), 1)
 
-    def _row_bytes(self) -> int:
+    def _bytes_per(self, rows: int) -> int:
         total = sum(mapped_bytes(self._table, shard) for shard in self._store.shards)
-        return max(total // max(self.num_rows, 1), 1)
+        return max(total // max(rows, 1), 1)
 
     def _window(self) -> int | None:
-        """A stream's buffer size in steps."""
+        """A stream's buffer size in steps. The rows between the chosen ones count, since they are fetched too."""
         if not self._streams:
             return None
         epoch_steps = -(-self.num_rows // (self._rank()[1] * self.batch_size))
-        return max(min(self._buffer_bytes // (self._row_bytes() * self.batch_size), epoch_steps), 1)
+        return max(min(self._buffer_bytes // (self._bytes_per(self.num_rows) * self.batch_size), epoch_steps), 1)
 
     def __iter__(self) -> Iterator[Batch]:
         # Not a generator: a worker must read the epoch as it starts, not when it is first asked for a batch.
@@ -193,7 +301,9 @@ class PackedDataset(torch.utils.data.IterableDataset):
         store, span, size = self._store, self._fetch_steps(), self.batch_size
         steps, window = range(first.step, len(self), stride), first.rounds_window or self._window()
         rank, ranks = self._rank()
-        shard_rows = np.array([shard.rows for shard in store.shards], np.int64)
+        selection = self._ordered_selection()
+        shard_rows = np.array([shard.rows for shard in store.shards] if selection is None else selection.shard_rows)
+        shard_rows, is_scattered = shard_rows.astype(np.int64), selection is not None and not selection.is_ascending
         shares = [Share.of(self.num_rows, other, ranks, self.remainder) for other in range(ranks)]
         kind = RoundsOrder if first.rounds_window else EpochOrder
         order = kind(shard_rows, shares, rank, self.shuffle, self.seed, first.epoch, window and window * size)
@@ -205,8 +315,9 @@ class PackedDataset(torch.utils.data.IterableDataset):
                 fetched = np.arange(steps.start, stop, steps.step)
                 positions = (fetched[:, None] * size + np.arange(min(size, order.share.rows))).reshape(-1)
                 rows = order.rows(positions[positions < order.share.rows])
+                rows = rows if selection is None else selection.rows(rows)
                 if isinstance(store, StreamedStore):
-                    store.advance(rows, order.group(steps.start * size))
+                    store.advance(rows, range(len(shard_rows)) if is_scattered else order.group(steps.start * size))
                 yield from self._fetch(rows)
                 steps = steps[len(fetched) :]
         finally:
@@ -214,19 +325,11 @@ class PackedDataset(torch.utils.data.IterableDataset):
                 store.release()
 
     def _fetch(self, rows: np.ndarray) -> Iterator[Batch]:
-        others = self._store.take(self._stored, rows) if self._stored else pa.table({})
-        arrays = {name: column_array(others[name], shape) for name, shape in self._shapes.items()}
-        others = others.drop_columns(list(arrays))
+        entries = self._entries.batches(self._store, rows, self.batch_size)
         ahead = -(-_PREFETCH_ROWS // self.batch_size) * self.batch_size
         for start in range(0, len(rows), self.batch_size):
-            part = slice(start, start + self.batch_size)
-            batch: Batch = {}
-            if self._fit.codec.width:
-                batch["x"] = self._x(rows[part])
-            # A view would keep the whole fetch alive, and a worker would send all of it to the main process.
-            batch |= {name: torch.from_numpy(array[part].copy()) for name, array in arrays.items()}
-            if others.num_columns:
-                batch |= self._irregular_columns(others.slice(start, self.batch_size))
+            batch: Batch = {"x": self._x(rows[start : start + self.batch_size])} if self._fit.codec.width else {}
+            batch |= next(entries)
             # Unshuffled rows are a scan, which the kernel reads ahead by itself.
             if self.shuffle and start % ahead == 0:
                 first = start + (ahead if start else self.batch_size)
@@ -239,19 +342,13 @@ class PackedDataset(torch.utils.data.IterableDataset):
             return torch.from_numpy(self._store.packed(rows))
         return self._decoder.finish(torch.from_numpy(self._store.decode(rows)))
 
-    def _irregular_columns(self, rows: pa.Table) -> Batch:
-        """The columns that are returned as Python lists, and the sparse features."""
-        batch: Batch = {name: column_values(rows[name], None) for name in self._columns if name not in self._shapes}
-        for feature in self._sparse:
-            batch[feature.name] = SparseFeature.from_rows(feature.decode(rows)).to(self._dtype)
-        return batch
-
     def _settings(self, rounds_window: int) -> dict[str, Any]:
         """The settings that determine the order of rows."""
-        shards = " ".join(str(shard.rows) for shard in self._table.entry.shards)
+        shards = " ".join(str(shard.rows) for shard in self._store.shards)
         window = (rounds_window or self._window()) if self.shuffle and self._streams else None
         return {
             "rows": self.num_rows,
+            "selection": self._selection_digest,
             "fit_id": self.fit_id,
             "batch_size": self.batch_size,
             "shuffle": self.shuffle,
@@ -277,7 +374,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
             ConfigError: Workers are in use and `taken` is missing.
         """
         epoch, step, window = self._resume.position(None if taken is None else whole_number("taken", taken, 0))
-        shards = shards_digest(self._table.entry.shards)
+        shards = shards_digest(self._store.shards)
         return {"epoch": epoch, "step": step, "shards": shards, **self._settings(window)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -289,7 +386,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
             state: The result of `state_dict`.
 
         Raises:
-            ConfigError: The state was saved with another fit, number of rows, or setting that affects the order.
+            ConfigError: The state was saved with another fit, choice of rows, or setting that affects the order.
         """
         epoch, step = whole_number("epoch", state.get("epoch"), 0), whole_number("step", state.get("step"), 0)
         is_in_rounds = state.get("buffered_steps") and not state.get("shard_groups")
@@ -301,7 +398,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
                     "would be lost or repeated. Open it as before, or start a new epoch with set_epoch."
                 )
         # Not an error: a repaired output, or the same rows in another format, also has different shards.
-        if step and state.get("shards") not in (None, shards_digest(self._table.entry.shards)):
+        if step and state.get("shards") not in (None, shards_digest(self._store.shards)):
             warnings.warn(
                 f"the state was saved on other shards than those of {self._table.output.folder}. Unless they hold the "
                 "same rows in the same order, the rest of this epoch misses some rows and repeats others.",

@@ -138,7 +138,7 @@ def permute(values: np.ndarray, sizes: np.ndarray | int, keys: np.ndarray | int)
 
 
 @kernel
-def _mix(value: np.uint64) -> np.uint64:
+def mix(value: np.uint64) -> np.uint64:
     """The finalizer of SplitMix64."""
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -154,11 +154,11 @@ def _feistel(values: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.ndar
             size, half_bits = sizes[i], np.uint64(3)  # Narrower halves give visibly uneven permutations.
             while 1 << (2 * np.int64(half_bits)) < size:
                 half_bits += np.uint64(1)
-        mask, key, value = (np.uint64(1) << half_bits) - np.uint64(1), _mix(np.uint64(keys[i])), np.uint64(values[i])
+        mask, key, value = (np.uint64(1) << half_bits) - np.uint64(1), mix(np.uint64(keys[i])), np.uint64(values[i])
         while True:
             left, right = value >> half_bits, value & mask
             for stage in range(6):
-                left, right = right, left ^ (_mix(key + (np.uint64(stage) << np.uint64(32)) + right) & mask)
+                left, right = right, left ^ (mix(key + (np.uint64(stage) << np.uint64(32)) + right) & mask)
             value = left << half_bits | right
             if value < np.uint64(size):
                 break

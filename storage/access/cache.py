@@ -17,7 +17,7 @@ from .index_plan import plan_index, plan_single_table
 CACHE_FOLDER = ".cache"
 STREAMED = "streamed"
 """The subfolder for copies of shards that are kept only while a stream needs them."""
-ENTRY = re.compile(rf"(([0-9a-f]{{16}})(?:\.ids|\.shapes|\.shard|-\d+\.keys))(\.tmp|{re.escape(LOCK_SUFFIX)})?")
+ENTRY = re.compile(rf"(([0-9a-f]{{16}})(?:\.ids|\.rows|\.shapes|\.shard|-\d+\.keys))(\.tmp|{re.escape(LOCK_SUFFIX)})?")
 """A cached file's name, the hash in it, and the suffix of its partial file or lock."""
 _UNWRITABLE = errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT
 

@@ -5,19 +5,17 @@ null, since they have NaN.
 """
 
 import json
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable
 from typing import cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..base.columns import is_vector, item_type, plain_array
-from ..filesystems import files
 from ..output.folder import OutputTable
 from ..table.fit import Fit
-from .cache import cached_file
-from .mapping import is_mapped_in_place, map_file, verified_batches
+from .mapping import is_mapped_in_place
+from .scans import cached_bytes, column_batches
 
 Shapes = dict[str, list[int]]
 """For each regular column the shape of one row's value: `[]`, or `[length]` for a list."""
@@ -79,32 +77,13 @@ def table_shapes(table: OutputTable, columns: list[str]) -> Shapes:
     if not to_scan:
         return shapes
     if is_mapped_in_place(table):
-        return shapes | common_shapes(map(regular_shapes, _mapped_batches(table, to_scan)))
-    return shapes | _cached_shapes(table, to_scan)
+        return shapes | _scan(table, to_scan)
+    key = json.dumps(["checksummed", to_scan, [shard.checksum for shard in table.entry.shards]])
+    content = cached_bytes(table, key, ".shapes", lambda: json.dumps(_scan(table, to_scan)).encode())
+    return shapes | cast(Shapes, json.loads(content))
 
 
-def _mapped_batches(table: OutputTable, columns: list[str]) -> Iterator[pa.RecordBatch]:
-    """A scalar column's header tells whether it has nulls, so its values are never read from disk."""
-    for shard in table.entry.shards:
-        for batch in map_file(table, shard, table.locate(shard)) if shard.rows else []:
-            yield table.checked(shard, batch.select(columns))
-
-
-def _cached_shapes(table: OutputTable, columns: list[str]) -> Shapes:
-    """Scan once and cache the result as a checksum, a newline and JSON. A corrupt file is rebuilt."""
-    shards = table.entry.shards
-    key = files.checksum(json.dumps(["checksummed", columns, [shard.checksum for shard in shards]]).encode())
-
-    def with_checksum(text: bytes) -> bytes:
-        return files.checksum(key.encode() + text).encode() + b"\n" + text
-
-    def scan(path: Path) -> None:
-        batches = (batch for shard in shards for batch in verified_batches(table, shard, columns, cache=False))
-        path.write_bytes(with_checksum(json.dumps(common_shapes(map(regular_shapes, batches))).encode()))
-
-    def is_intact(path: Path) -> bool:
-        content = path.read_bytes()
-        return content == with_checksum(content.partition(b"\n")[2])
-
-    path = cached_file(table.output.folder, f"{key}.shapes", scan, is_intact)
-    return cast(Shapes, json.loads(path.read_bytes().partition(b"\n")[2]))
+def _scan(table: OutputTable, columns: list[str]) -> Shapes:
+    """A scalar column's header tells whether it has nulls, so a mapped one's values are never read from disk."""
+    batches = (batch for shard in table.entry.shards for batch in column_batches(table, shard, columns))
+    return common_shapes(map(regular_shapes, batches))

@@ -16,7 +16,7 @@ def test_scalar_columns_need_no_scan_and_get_the_shapes_that_one_finds(tmp_path,
     for number, null_at in ((1, -1), (2, 399), (3, -1)):
         table = day(number, late=pa.array(numbers, mask=numbers == null_at), tags=[[1, 2]] * 400, **extras)
         pack(save(tmp_path / str(number), table), output, "--append", "--format", shards)
-    table, reads = Output(output).table(), count_calls(monkeypatch, shapes, "verified_batches")
+    table, reads = Output(output).table(), count_calls(monkeypatch, shapes, "column_batches")
     scalars = ["id", "label", "late", *extras]
     expected = {name: [] for name in scalars if name != "late"}
     assert shapes.table_shapes(table, scalars) == expected and not reads

@@ -1,0 +1,1 @@
+"""The parts of `PackedDataset`: which rows it yields, and what a batch holds beside the features."""

@@ -1,0 +1,101 @@
+"""What a batch holds beside the features: pass-through columns, sparse features and lookups."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from ...quantization.errors import ConfigError, did_you_mean, listing
+from ...storage import Fit, RowStore
+from ...storage.access.shapes import Shapes, passed_through
+from ...storage.output.folder import OutputTable
+from ...storage.table.sparse import SparseFit
+from ..batches import SparseFeature
+from ..tensors import column_array, column_values
+from .lookups import Lookup, LookupSpec
+
+Batch = dict[str, Any]
+
+
+@dataclass
+class BatchColumns:
+    """Reads the entries of batches other than `"x"`.
+
+    Attributes:
+        names: The pass-through columns to yield.
+        shapes: Those of them that are tensors.
+    """
+
+    names: list[str]
+    sparse: list[SparseFit]
+    dtype: torch.dtype
+    shapes: Shapes = field(default_factory=dict)
+    lookups: list[Lookup] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls,
+        table: OutputTable,
+        fit: Fit,
+        columns: Sequence[str] | None,
+        lookups: Mapping[str, LookupSpec] | None,
+        dtype: torch.dtype,
+        packed: bool,
+    ) -> Self:
+        """Check the options of `PackedDataset`. This reads none of the table's shards, and leaves `shapes` empty."""
+        sparse, plain = {feature.name: feature for feature in fit.sparse}, passed_through(table, fit)
+        known = [*plain, *sparse]
+        columns = [columns] if isinstance(columns, str) else columns
+        selected = known if columns is None else list(dict.fromkeys(columns))
+        for name in set(selected) - set(known):
+            raise ConfigError(f"there is no column {name!r}.{did_you_mean(name, known)} There are {listing(known)}.")
+        if "x" in selected and fit.codec.width:
+            raise ConfigError("the column 'x' has the name that batches give the features. Leave it out with columns=.")
+        if not isinstance(lookups, Mapping | None):
+            raise ConfigError(f"lookups must be a dict such as {{'user': (store, 'user_id')}}, not {lookups!r}")
+        schema = pa.schema([field for field in table.entry.shard_schema if field.name in plain])
+        joins = [Lookup(name, spec, schema, packed) for name, spec in (lookups or {}).items()]
+        keys = {*selected, *["x"] * bool(fit.codec.width)}
+        for key in (key for lookup in joins for key in lookup.keys):
+            if key in keys:
+                raise ConfigError(
+                    f"a batch would have two entries {key!r}. Rename the lookup, or leave a column out with columns=."
+                )
+            keys.add(key)
+        names = [name for name in selected if name not in sparse]
+        return cls(names, [sparse[name] for name in selected if name in sparse], dtype, lookups=joins)
+
+    @property
+    def stored(self) -> list[str]:
+        """The shards' columns that it reads."""
+        sparse = [field.name for feature in self.sparse for field in feature.fields(feature.name)]
+        return list(dict.fromkeys([*self.names, *sparse, *(lookup.column for lookup in self.lookups)]))
+
+    def batches(self, store: RowStore, rows: np.ndarray, batch_size: int) -> Iterator[Batch]:
+        """Fetch the columns of all `rows` at once, and yield them `batch_size` at a time."""
+        stored = self.stored
+        fetched = store.take(stored, rows) if stored else pa.table({})
+        arrays = {name: column_array(fetched[name], shape) for name, shape in self.shapes.items()}
+        others = fetched.drop_columns(list(arrays))
+        ids = [fetched[lookup.column] for lookup in self.lookups]
+        del fetched
+        for start in range(0, len(rows), batch_size):
+            # A view would keep the whole fetch alive, and a worker would send all of it to the main process.
+            batch: Batch = {
+                name: torch.from_numpy(array[start : start + batch_size].copy()) for name, array in arrays.items()
+            }
+            if others.num_columns:
+                batch |= self._irregular_columns(others.slice(start, batch_size))
+            for lookup, column in zip(self.lookups, ids, strict=True):
+                batch |= lookup(column.slice(start, batch_size))
+            yield batch
+
+    def _irregular_columns(self, rows: pa.Table) -> Batch:
+        """The columns that are returned as Python lists, and the sparse features."""
+        batch: Batch = {name: column_values(rows[name], None) for name in self.names if name not in self.shapes}
+        for feature in self.sparse:
+            batch[feature.name] = SparseFeature.from_rows(feature.decode(rows)).to(self.dtype)
+        return batch
