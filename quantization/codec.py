@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,8 @@ from .kernels.memory import gather_bytes, has_nan, row_addresses, row_major, sca
 _COLUMN_ORDER = "featpack.column_order"
 _CHUNK_VALUES = 2**19
 _MIN_GATHER_ROWS, _GATHER_BYTES = 256, 2**19
+
+DecodeAt = Callable[[np.ndarray, np.ndarray], None]
 
 
 class PackedShapeError(DataError):
@@ -201,12 +203,16 @@ class Codec(Plain):
             PackedShapeError: `packed` has the wrong shape or type.
             ConfigError: `out` has the wrong shape or type.
         """
+        return self.decode_with(self.decode_at, self.width, packed, out)
+
+    def decode_with(self, decode_at: DecodeAt, width: int, packed: Any, out: np.ndarray | None) -> np.ndarray:
+        """`decode` with another function in place of `decode_at`, which writes `width` values for each row."""
         packed = np.asarray(packed)
         self.check_packed(packed.shape, str(packed.dtype))
-        out = output_array(out, (*packed.shape[:-1], self.width), np.float32)
+        out = output_array(out, (*packed.shape[:-1], width), np.float32)
         rows = np.ascontiguousarray(packed).reshape(math.prod(packed.shape[:-1]), self.bytes_per_row)
         target = out if out.flags.c_contiguous else np.empty(out.shape, np.float32)
-        self.decode_at(row_addresses(rows), target.reshape(len(rows), self.width))
+        decode_at(row_addresses(rows), target.reshape(len(rows), width))
         if target is not out:
             out[...] = target
         return out

@@ -1,6 +1,7 @@
 """The torch module that decodes packed bytes to floats."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -8,48 +9,57 @@ import torch
 
 from ..quantization import Codec, ConfigError, PackedShapeError
 from ..quantization.base.serialization import from_bytes, to_bytes
-from ..storage import Fit
+from ..quantization.inputs import Fill, Marks, ModelInputs, Names, Normalize
+from ..quantization.kernels.arrays import aligned_empty
+from ..storage import Fit, RowStore
+from ..storage.access.rowstore import as_rows
 from . import fused
-from .forms import Constants, Decoder
-from .tensors import Fill, device_and_dtype
+from .forms import Constants, Finisher, RowDecoder
+from .tensors import device_and_dtype
 
 
 class Dequantizer(Constants):
     """Decodes uint8 `[..., bytes_per_row]` to floats `[..., width]`, on the input's device.
 
     Casting the module, as with `.half()`, changes neither its output type nor its constants. Its state dict holds the
-    whole codec.
+    whole codec, and the selection, fill, normalization and marks.
 
     Args:
-        codec: The codec that packed the rows.
+        codec: The codec that packed the rows, or the `ModelInputs` of `Fit.inputs`.
         dtype: The floating-point type of the result.
-        fill: What replaces a missing value: a number, one number per feature, or None to keep NaN.
+        fill: What replaces a missing value: a number, or one number per feature. None keeps NaN, or the fill that the
+            `ModelInputs` has.
+
+    Attributes:
+        codec: The codec that packed the rows. It knows nothing of selection or normalization.
+        inputs: The `ModelInputs` that this module computes. If `inputs.is_folded`, the result is what the codec
+            `inputs.folded` decodes, with `inputs.filler` in place of NaN.
+        width: The number of values in a decoded row.
 
     Raises:
         ConfigError: `dtype` is not a floating-point type, or `fill` has the wrong length.
     """
 
-    def __init__(self, codec: Codec, *, dtype: torch.dtype = torch.float32, fill: Any = None) -> None:
+    def __init__(self, codec: Codec | ModelInputs, *, dtype: torch.dtype = torch.float32, fill: Any = None) -> None:
         super().__init__()
         self.dtype = device_and_dtype(None, dtype)[1] or torch.float32
-        self._build(codec, fill)
+        if isinstance(codec, ModelInputs):
+            self._build(codec if fill is None else replace(codec, fill=fill))
+        else:
+            self._build(ModelInputs.of_codec(codec, fill))
 
-    def _build(self, codec: Codec, fill: Any) -> None:
-        try:
-            self.fill = None if fill is None else np.broadcast_to(np.asarray(fill, np.float32), codec.width).copy()
-        except ValueError:
-            raise ConfigError(f"fill must be a number or {codec.width} numbers, not {fill!r}") from None
-        self.codec, self.width, self.bytes_per_row = codec, codec.width, codec.bytes_per_row
-        self._recipe, self._fused = b"", fused.GuardedDecoder(codec, self.fill)
-        self.decoders = torch.nn.ModuleList(Decoder.of(segment) for segment in codec.segments)
-        self._spans = [(span.start, span.stop) for span in codec.spans]
-        self._masked, self._filled = codec.mask is not None, fill is not None
-        stored = np.concatenate([[], *(segment.columns for segment in codec.segments if segment is not codec.mask)])
-        self._shuffled = not np.array_equal(stored, np.arange(codec.width))
-        flag_of = np.zeros(codec.width, np.int64)  # Flag 0 is never set.
-        if codec.mask:
-            flag_of[codec.mask.columns] = 1 + np.arange(len(codec.mask.columns))
-        self.hold(order=np.argsort(stored), flag_of=flag_of, filler=np.zeros(0) if self.fill is None else self.fill)
+    def _build(self, inputs: ModelInputs) -> None:
+        self.inputs, self.codec, self.fill = inputs, inputs.codec, inputs.fill
+        self.width, self.bytes_per_row, self._recipe = inputs.width, inputs.bytes_per_row, b""
+        self.row_decoder, self.finisher = RowDecoder(inputs.folded), Finisher(inputs)
+        self._reset_kernel()
+
+    def _reset_kernel(self) -> None:
+        self._fused = fused.GuardedDecoder(self.inputs.folded, self.inputs.filler if self.inputs.is_folded else None)
+
+    @property
+    def _device(self) -> torch.device:
+        return self.row_decoder.get_buffer("order").device
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy builds the kernel's tables and runs its self-check again, since it may be on another machine."""
@@ -57,13 +67,18 @@ class Dequantizer(Constants):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._fused = fused.GuardedDecoder(self.codec, self.fill)
+        if "inputs" not in state:  # An earlier release pickled it, with other submodules and buffers.
+            device = self.get_buffer("order").device
+            del self.decoders, self.order, self.flag_of, self.filler
+            self._build(ModelInputs.of_codec(self.codec, self.fill))
+            self.to(device)
+        self._reset_kernel()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        device = self.get_buffer("order").device
+        device = self._device
         super()._apply(fn, recurse)
-        if self.get_buffer("order").device != device:  # Frees the kernel's tables on the device that it left.
-            self._fused = fused.GuardedDecoder(self.codec, self.fill)
+        if self._device != device:  # Frees the kernel's tables on the device that it left.
+            self._reset_kernel()
         return self
 
     def forward(self, packed: torch.Tensor) -> torch.Tensor:
@@ -82,29 +97,50 @@ class Dequantizer(Constants):
         if not _in_plain_memory(packed):
             return self._decode_on_device(packed)
         values = torch.empty((*packed.shape[:-1], self.width), dtype=torch.float32, device="cpu")
-        self.codec.decode(packed.numpy(), values.numpy())
-        return self.finish(values)
+        self.inputs.decode(packed.numpy(), values.numpy())
+        return self._cast(values)
 
     def _decode_on_device(self, packed: torch.Tensor) -> torch.Tensor:
         if fused.is_eager(packed) and fused.runs_on(packed.device):
-            values = self._fused.decode(packed.unsqueeze(0).flatten(0, -2), None, self.dtype, self.decode_in_torch)
+            values = self._decode_fused(packed.unsqueeze(0).flatten(0, -2))
             if values is not None:
                 return values.view(*packed.shape[:-1], self.width)
         return self.decode_in_torch(packed)
 
+    def _decode_fused(
+        self, packed: torch.Tensor, rows: torch.Tensor | None = None, all_in_range: torch.Tensor | None = None
+    ) -> torch.Tensor | None:
+        """`GuardedDecoder.decode`, followed by torch operations for whatever could not be folded into the codec."""
+        if self.inputs.is_folded:
+            return self._fused.decode(packed, rows, self.dtype, self.decode_in_torch, all_in_range)
+        values = self._fused.decode(packed, rows, torch.float32, self.row_decoder, all_in_range)
+        return None if values is None else self._cast(self.finisher(values))
+
     def decode_in_torch(self, packed: torch.Tensor) -> torch.Tensor:
         """`forward` in torch operations only, as it runs under `torch.compile` and wherever no kernel applies."""
         self._check(packed)
-        rows = packed.unsqueeze(0).flatten(0, -2)
-        parts = [decode(rows[:, start:stop]) for decode, (start, stop) in zip(self.decoders, self._spans, strict=True)]
-        flags = parts.pop() if self._masked else None
-        values = parts[0] if len(parts) == 1 else torch.cat(parts or [rows.float()], dim=1)
-        if self._shuffled:
-            values = values[:, self.integers("order", rows)]
-        if flags is not None:
-            missing = torch.nn.functional.pad(flags, (1, 0))[:, self.integers("flag_of", rows)]
-            values = values.masked_fill(missing, torch.nan)
-        return self.finish(values.reshape(*packed.shape[:-1], self.width))
+        values = self.finisher(self.row_decoder(packed.unsqueeze(0).flatten(0, -2)))
+        return self._cast(values.reshape(*packed.shape[:-1], self.width))
+
+    def read(self, store: RowStore, rows: Any) -> torch.Tensor:
+        """Decode rows straight from a store's shards. It equals calling this module on `store.packed(rows)`.
+
+        Args:
+            store: A store whose rows this module's codec packed.
+            rows: Row numbers of any shape, a slice or a boolean mask.
+
+        Returns:
+            `[*rows.shape, width]` of `dtype`, on the CPU.
+
+        Raises:
+            PackedShapeError: The store's rows have another length.
+            RowIndexError: A row is negative, out of range or not an integer.
+        """
+        self.codec.check_packed((store.codec.bytes_per_row,), "uint8")
+        flat, shape = as_rows(rows, len(store))
+        values = aligned_empty((len(flat), self.width), np.float32)
+        store._gather(flat, values, self.inputs.decode_scattered)
+        return self._cast(torch.from_numpy(values.reshape(*shape, self.width)))
 
     def _check(self, packed: torch.Tensor) -> None:
         if not isinstance(packed, torch.Tensor):
@@ -112,43 +148,80 @@ class Dequantizer(Constants):
         if packed.dtype != torch.uint8 or packed.ndim == 0 or packed.shape[-1] != self.bytes_per_row:
             self.codec.check_packed(tuple(packed.shape), str(packed.dtype).removeprefix("torch."))
 
-    def finish(self, values: torch.Tensor) -> torch.Tensor:
-        """Apply `fill` and `dtype` to decoded float32 values `[..., width]`."""
-        if self._filled:
-            values = torch.where(values.isnan(), self.floats("filler", values), values)
+    def _cast(self, values: torch.Tensor) -> torch.Tensor:
         return values if self.dtype is torch.float32 else values.to(self.dtype)
+
+    def finish(self, values: torch.Tensor) -> torch.Tensor:
+        """Apply `fill` and `dtype` to float32 values `[..., width]` that `codec` decoded.
+
+        Raises:
+            ConfigError: The module selects or normalizes features, which it does while decoding.
+        """
+        if self.inputs.folded is not self.codec:
+            raise ConfigError("this Dequantizer selects or normalizes while it decodes. Call it on the packed rows.")
+        finished = self.finisher(values.unsqueeze(0).flatten(0, -2))
+        return self._cast(finished.reshape(*values.shape[:-1], self.width))
+
+    def unflatten(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Divide decoded rows `[..., width]` into a view `[..., *shape]` of each column, by name.
+
+        Raises:
+            ConfigError: `x` has another width, or this module was built from a bare codec.
+        """
+        return self.inputs.unflatten(x)
 
     @property
     def recipe(self) -> bytes:
-        """The codec and the fill, serialized for `from_recipe`."""
-        self._recipe = self._recipe or to_bytes({"codec": self.codec.to_plain(), "fill": self.fill})
+        """`inputs`, serialized for `from_recipe`."""
+        if not self._recipe:
+            plain = self.inputs.to_plain()
+            # Earlier releases read only `codec` and `fill`, so they must not find those if there is more to apply.
+            is_plain = self.inputs.folded is self.codec and self.inputs.is_folded
+            self._recipe = to_bytes(plain if is_plain else {"inputs": plain})
         return self._recipe
 
     @classmethod
     def from_recipe(cls, recipe: bytes) -> "Dequantizer":
         """Rebuild a module from the bytes of its `recipe`. The new module returns float32."""
-        plain = from_bytes(recipe)
-        return cls(Codec.from_plain(plain["codec"]), fill=plain["fill"])
+        return cls(_load_recipe(recipe))
 
     def get_extra_state(self) -> torch.Tensor:
         """`recipe` as a uint8 tensor, for the state dict."""
         return torch.frombuffer(bytearray(self.recipe), dtype=torch.uint8)
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        """Replace the codec and the fill with those of a state dict."""
-        plain, device = from_bytes(state.cpu().numpy().tobytes()), self.get_buffer("order").device
-        self._build(Codec.from_plain(plain["codec"]), plain["fill"])
+        """Replace the codec, selection, fill, normalization and marks with those of a state dict."""
+        device = self._device
+        self._build(_load_recipe(state.cpu().numpy().tobytes()))
         self.to(device)
 
     def extra_repr(self) -> str:
         return f"{self.codec.scheme}, {self.bytes_per_row} bytes -> {self.width} features"
 
 
-def fit_dequantizer(fit: Fit, dtype: torch.dtype, fill: Fill) -> Dequantizer:
-    """The `Dequantizer` of a table's fit. Here `fill` may also be "mean", for each feature's mean."""
-    if isinstance(fill, str) and fill != "mean":
-        raise ConfigError(f"fill must be 'mean', a number or None, not {fill!r}")
-    return Dequantizer(fit.codec, dtype=dtype, fill=fit.means if isinstance(fill, str) else fill)
+def fit_dequantizer(
+    fit: Fit,
+    dtype: torch.dtype,
+    fill: Fill,
+    *,
+    features: Names = None,
+    normalize: Normalize = None,
+    missing_marks: Marks = False,
+) -> Dequantizer:
+    """The `Dequantizer` of a table's fit, with a reader's arguments. `Fit.inputs` describes and checks them.
+
+    A reader then gets `x` from `read(row_store, rows)`, and its `feature_names`, `spans` and `shapes` from `inputs`.
+    """
+    inputs = fit.inputs(features=features, normalize=normalize, fill=fill, missing_marks=missing_marks)
+    return Dequantizer(inputs, dtype=dtype)
+
+
+def _load_recipe(recipe: bytes) -> ModelInputs:
+    plain = from_bytes(recipe)
+    plain = plain.get("inputs", plain)
+    if "features" not in plain:  # An earlier release wrote it.
+        return ModelInputs.of_codec(Codec.from_plain(plain["codec"]), plain["fill"])
+    return ModelInputs.from_plain(plain)
 
 
 def _in_plain_memory(packed: torch.Tensor) -> bool:

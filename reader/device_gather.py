@@ -45,7 +45,7 @@ def fused_gather(
         check_rows(flat, len(matrix))
         # The private copy lets the caller reuse its array while the transfer is under way.
         index, all_in_range = torch.tensor(flat, device="cpu").to(device, non_blocking=True), None
-    values = decoder._fused.decode(matrix, index, decoder.dtype, decoder.decode_in_torch, all_in_range)
+    values = decoder._decode_fused(matrix, index, all_in_range)
     if values is None:
         return None
     if all_in_range is not None:

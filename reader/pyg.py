@@ -38,7 +38,7 @@ class _Table:
     def __init__(self, store: FeatureStore, is_edge: bool, columns: Sequence[str], packed: bool) -> None:
         self.store, self._packed = store, packed
         self.features, self.id_attr, self._label = ("edge_attr", "e_id", "edge_y") if is_edge else ("x", "n_id", "y")
-        self._builtin = [self.id_attr, self.features] if store.codec.width else [self.id_attr]
+        self._builtin = [self.id_attr, self.features] if store.shape[1] else [self.id_attr]
         selected = [name for name in columns if name in store.columns]
         if store.label and isinstance(store.column(store.label, []), torch.Tensor):
             self._builtin.append(self._label)
@@ -333,7 +333,7 @@ class FillFeatures:
             for name in _missing_attrs(table, part):
                 values = table.get(name, rows)
                 part[name] = values if rows.is_cpu or isinstance(values, list) else values.to(rows.device)
-        elif features is None and table.store.codec.width:
+        elif features is None and table.store.shape[1]:
             raise DataError(f"the batch has neither {table.features} as bytes nor {table.id_attr} to fetch it by.")
 
 

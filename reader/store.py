@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ..quantization import ConfigError
+from ..quantization.inputs import Fill, Marks, ModelInputs, Names, Normalize
 from ..quantization.kernels.arrays import aligned_empty
 from ..quantization.kernels.memory import gather_bytes
 from ..storage import Output, RowStore
@@ -19,9 +20,10 @@ from ..storage.access.rowstore import Duplicates, as_rows, check_rows
 from ..storage.access.shapes import Shapes, passed_through, table_shapes
 from ..storage.base.batches import packed_matrix
 from .batches import SparseFeature
-from .dequantizer import Dequantizer, fit_dequantizer
+from .dequantizer import Dequantizer
 from .device_gather import fused_gather, is_device_index
-from .tensors import Fill, Values, column_values, device_and_dtype, on_host, whole_number
+from .search import Metric, topk
+from .tensors import Values, column_values, device_and_dtype, on_host, whole_number
 from .threads import in_threads
 
 Missing = Literal["error", "zeros", "mean", "nan"] | float
@@ -40,11 +42,19 @@ class FeatureStore:
         dtype: The floating-point type of decoded rows.
         fill: What replaces a missing value: "mean" for each feature's mean, a number, or None to keep NaN.
         threads: The most threads for one large gather on the CPU.
+        features: The columns to decode, in order: names, globs, or single features such as "emb[3]". By default all.
+        normalize: "standard" for mean 0 and variance 1, "quantile" for a standard normal distribution, or a dict of
+            those or None by column name or glob. It uses the statistics of the fitted rows, and follows `fill`.
+        missing_marks: The selected columns, by name or glob, that get a column `missing(NAME)` after all features. It
+            is 1 where the value was missing, and else 0. True marks all that can be missing.
 
     Attributes:
         feature_names: The names of the matrix's columns.
+        spans: Where each selected column lies in a decoded row: a slice, by name.
+        shapes: The shape of each selected column in one row, by name: `()` for a scalar.
+        inputs: The `ModelInputs` that turns packed rows into this matrix's rows.
         fit_id: The id of the table's fit.
-        codec: The `Codec` of the packed rows.
+        codec: The `Codec` of the packed rows, with all features and no normalization.
         device: Where the packed rows are, and where decoded rows are returned.
 
     Raises:
@@ -63,20 +73,26 @@ class FeatureStore:
         dtype: torch.dtype = torch.float32,
         fill: Fill = None,
         threads: int = 1,
+        features: Names = None,
+        normalize: Normalize = None,
+        missing_marks: Marks = False,
     ) -> None:
         threads = whole_number("threads", threads, 1)
-        self.__setstate__((RowStore(output_dir, table, expect_fit_id), dtype, fill, threads, None))
+        options = copy.deepcopy({"features": features, "normalize": normalize, "missing_marks": missing_marks})
+        self.__setstate__((RowStore(output_dir, table, expect_fit_id), dtype, fill, threads, None, options))
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A private copy in host memory is not pickled: the receiver maps the shards, and so shares their pages."""
         send_matrix = self.device != _CPU or self.is_shared()
-        return self._rows, self.dtype, self._fill, self.threads, self._matrix if send_matrix else None
+        return self._rows, self.dtype, self._fill, self.threads, self._matrix if send_matrix else None, self._options
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._rows: RowStore = state[0]
         self.dtype, self._fill, self.threads = state[1:4]
         self.codec, self.fit_id = self._rows.codec, self._rows.fit.fit_id
-        self.feature_names = self._rows.fit.feature_names
+        self._options: dict[str, Any] = state[5] if len(state) > 5 else {}  # Earlier releases pickled none.
+        self.inputs: ModelInputs = self._rows.fit.inputs(fill=self._fill, **self._options)
+        self.feature_names, self.spans, self.shapes = self.inputs.feature_names, self.inputs.spans, self.inputs.shapes
         self._shapes: dict[str, Shapes] = {}
         self._attach(state[4])
 
@@ -90,12 +106,12 @@ class FeatureStore:
         return len(self._rows)
 
     def __repr__(self) -> str:
-        return f"FeatureStore({len(self):,} x {self.codec.width}, {self.nbytes:,} bytes on {self.device})"
+        return f"FeatureStore({len(self):,} x {self.inputs.width}, {self.nbytes:,} bytes on {self.device})"
 
     @property
     def shape(self) -> torch.Size:
         """`[rows, features]`."""
-        return torch.Size((len(self), self.codec.width))
+        return torch.Size((len(self), self.inputs.width))
 
     def size(self, dim: int | None = None) -> Any:
         """`shape`, or its entry `dim`, as for a tensor."""
@@ -136,19 +152,33 @@ class FeatureStore:
         if not self._on_cpu:
             return self.gather(rows)
         flat, shape = as_rows(on_host(rows), len(self._rows))
-        values = aligned_empty((len(flat), self.codec.width), np.float32)
+        values = aligned_empty((len(flat), self.inputs.width), np.float32)
         if self.threads > 1:
             in_threads(self._decode, flat, values, self.threads)
         else:
             self._decode(flat, values)
-        tensor = torch.from_numpy(values if len(shape) == 1 else values.reshape(*shape, self.codec.width))
-        return tensor if self._fill is None and self.dtype is torch.float32 else self._decoder.finish(tensor)
+        tensor = torch.from_numpy(values if len(shape) == 1 else values.reshape(*shape, self.inputs.width))
+        return tensor if self.dtype is torch.float32 else tensor.to(self.dtype)
 
     def _decode(self, rows: np.ndarray, out: np.ndarray) -> None:
         if (matrix := self._matrix) is None:
-            self._rows.decode_flat(rows, out)
+            self._rows._gather(rows, out, self.inputs.decode_scattered)
         else:
-            self.codec.decode_scattered(_addresses(matrix, rows), out)
+            self.inputs.decode_scattered(_addresses(matrix, rows), out)
+
+    def unflatten(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Divide decoded rows into their columns.
+
+        Args:
+            x: `[..., features]`, as this store returns it.
+
+        Returns:
+            A view `[..., *shape]` of each column, by name.
+
+        Raises:
+            ConfigError: `x` has another width.
+        """
+        return self.inputs.unflatten(x)
 
     def packed(self, rows: Any) -> torch.Tensor:
         """Gather rows without decoding them, for `dequantizer()`.
@@ -186,7 +216,7 @@ class FeatureStore:
             ConfigError: A column is unknown.
             RowIndexError: A row is negative, out of range or not an integer.
         """
-        if self._matrix is None and (self.codec.width or columns):
+        if self._matrix is None and (self.inputs.width or columns):
             self._rows.prefetch(on_host(rows), columns)
 
     def gather(self, rows: Any, device: Any = None, *, non_blocking: bool = False) -> torch.Tensor:
@@ -246,6 +276,7 @@ class FeatureStore:
         Args:
             ids: Integers, strings or UUIDs, as a tensor or array of any shape or a list.
             missing: What an unknown id gives: "error", or a row of "zeros", the features' "mean", "nan" or a number.
+                Only the mean is normalized. The row's missing marks are 1.
             duplicates: If the table repeats any id, "error" raises, and "latest" picks the last row with each id.
 
         Returns:
@@ -256,26 +287,48 @@ class FeatureStore:
             DuplicateIdError: The table repeats an id, and `duplicates` is "error".
             ConfigError: The table has no id column, or an argument is invalid.
         """
-        default = self._default_row(missing)
+        default = None if isinstance(missing, str) and missing == "error" else self._default_row(missing)
         rows = self._rows.rows_of(on_host(ids), duplicates=duplicates, allow_unknown=default is not None)
         if default is None or not (rows < 0).any():
             return self[rows]
-        shape, rows = (*rows.shape, self.codec.width), rows.reshape(-1)
-        values = self[np.maximum(rows, 0)] if len(self) else self[:0].new_empty((len(rows), self.codec.width))
+        shape, rows = (*rows.shape, self.inputs.width), rows.reshape(-1)
+        values = self[np.maximum(rows, 0)] if len(self) else self[:0].new_empty((len(rows), self.inputs.width))
         values[torch.from_numpy(np.flatnonzero(rows < 0))] = values.new_tensor(default)
         return values.view(shape)
 
-    def _default_row(self, missing: Missing) -> Any:
-        named = {"error": None, "zeros": 0.0, "mean": self._rows.fit.means, "nan": math.nan}
-        if isinstance(missing, str) and missing in named:
-            return named[missing]
+    def _default_row(self, missing: Missing) -> np.ndarray:
+        inputs, named = self.inputs, {"zeros": 0.0, "nan": math.nan}
+        row = np.ones(inputs.width)
         if isinstance(missing, numbers.Real) and not isinstance(missing, bool):
-            return float(missing)
-        raise ConfigError(f"missing must be 'error', 'zeros', 'mean', 'nan' or a number, not {missing!r}")
+            row[: len(inputs.features)] = float(missing)
+        elif isinstance(missing, str) and missing in named:
+            row[: len(inputs.features)] = named[missing]
+        elif isinstance(missing, str) and missing == "mean":
+            row[: len(inputs.features)] = inputs.normalization(self._rows.fit.means[None, inputs.features])[0]
+        else:
+            raise ConfigError(f"missing must be 'error', 'zeros', 'mean', 'nan' or a number, not {missing!r}")
+        return row
+
+    def topk(self, queries: Any, k: int, metric: Metric = "dot") -> tuple[torch.Tensor, torch.Tensor]:
+        """Find each query's best rows, exactly as a search of `self[:]` would, in bounded memory.
+
+        Args:
+            queries: Finite numbers `[..., features]`, selected and normalized as this store's rows are.
+            k: How many rows to return for each query. A store with fewer returns them all.
+            metric: "dot" or "cosine", highest first, or "l2" for the Euclidean distance, lowest first.
+
+        Returns:
+            float32 scores and int64 row numbers, both `[..., min(k, rows)]`, on the store's device. Ties go to the
+                lower row number, and a row with a missing value ranks last.
+
+        Raises:
+            ConfigError: `k` or `metric` is invalid, or a query has the wrong length or a value that is not finite.
+        """
+        return topk(self, queries, k, metric)
 
     def dequantizer(self) -> Dequantizer:
         """A new module, on the store's device, that decodes `packed(rows)` to `self[rows]`."""
-        return fit_dequantizer(self._rows.fit, self.dtype, self._fill).to(self.device)
+        return Dequantizer(self.inputs, dtype=self.dtype).to(self.device)
 
     def column(self, name: str, rows: Any = None) -> Values:
         """Read a pass-through column.

@@ -12,6 +12,8 @@ from .forecaster import Forecast, Forecaster, options_for
 # Measured: a feature's entry in quality.json, and in quality.json.gz.
 _QUALITY_BYTES, _LEAN_QUALITY_BYTES = 630, 90
 _MEAN_BYTES = 8
+# Measured: the manifest, the job's plan, and the headers of the fit's arrays.
+_FIXED_BYTES = 10_000
 
 
 class FolderForecaster:
@@ -22,7 +24,7 @@ class FolderForecaster:
         self._statistics_bytes: dict[bool, int] = {}
         fit = forecaster.fit
         profiles = split_arrays([profile.to_plain() for profile in fit.profiles])[1].values()
-        self._record_bytes = fit.means.nbytes + sum(array.nbytes for array in profiles)
+        self._record_bytes = _FIXED_BYTES + fit.means.nbytes + sum(array.nbytes for array in profiles)
         self._record_bytes += fit.layout.width * (_LEAN_QUALITY_BYTES if lean else _QUALITY_BYTES)
 
     def sizes(self, forecast: Forecast) -> dict[str, int]:

@@ -15,33 +15,45 @@ BitOrder = Literal["high", "low"]
 
 @dataclass(eq=False)
 class BitLayout:
-    """Consecutive codes of `bits[j]` bits. The first is in the high or low bits of the first byte, as `order` says."""
+    """Consecutive codes of `bits[j]` bits. The first is in the high or low bits of the first byte, as `order` says.
+
+    With `skips`, that many bits lie unread before each code. Such a layout only unpacks.
+    """
 
     bits: np.ndarray
     order: BitOrder = "high"
+    skips: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         self.bits = checked_array("bits", self.bits, np.int64, None)
         if self.order not in ("high", "low") or ((self.bits < 0) | (self.bits > 8)).any():
             raise ValueError("codes take 0 to 8 bits, in the order 'high' or 'low'")
-        if self.order == "low" and not self.uniform:
+        skips = np.zeros_like(self.bits) if self.skips is None else self.skips
+        self._skips = checked_array("skips", skips, np.int64, len(self.bits))
+        if (self._skips < 0).any():
+            raise ValueError("codes cannot overlap")
+        if self.order == "low" and (not self._width or (self._skips % self._width).any()):
             raise ValueError("the order 'low' needs one width of 1, 2, 4 or 8 bits")
 
     @cached_property
     def size(self) -> int:
         """The number of bytes in a row."""
-        return (int(self.bits.sum()) + 7) // 8
+        return (int((self.bits + self._skips).sum()) + 7) // 8
 
     @cached_property
     def uniform(self) -> int:
-        """The width of every code if that is 1, 2, 4 or 8, so that none straddles a byte; else 0."""
+        """The width of every code if that is 1, 2, 4 or 8, and they are adjacent, so none straddles a byte; else 0."""
+        return 0 if self._skips.any() else self._width
+
+    @cached_property
+    def _width(self) -> int:
         widths = set(self.bits.tolist())
         return widths.pop() if len(widths) == 1 and widths <= {1, 2, 4, 8} else 0
 
     @cached_property
     def positions(self) -> np.ndarray:
         """int64 `[3, codes]`: first, second, shift. A code is `(row[first] << 8 | row[second]) >> shift`, masked."""
-        start = np.cumsum(self.bits) - self.bits
+        start = np.cumsum(self.bits + self._skips) - self.bits
         first = np.minimum(start // 8, max(self.size - 1, 0))
         second = np.where(start % 8 + self.bits > 8, first + 1, first)
         return np.stack([first, second, 16 - start % 8 - self.bits if self.order == "high" else 8 + start % 8])

@@ -28,14 +28,18 @@ class Mask(Segment):
         super().__post_init__()
         self.slots = checked_array("slots", self.slots, np.int64, len(self.columns))
         self.stand_in = checked_array("stand_in", self.stand_in, np.float32, len(self.columns))
-        used, self._first_of_slot = np.unique(self.slots, return_index=True)
+        self._first_of_slot = np.unique(self.slots, return_index=True)[1]
         self._min_width = int(self.columns.max(initial=-1)) + 1
-        if not np.array_equal(used, np.arange(len(used))):
+        self._size = int(self.slots.max(initial=-1)) // 8 + 1
+        self._check_slots()
+
+    def _check_slots(self) -> None:
+        if not np.array_equal(self.slots[self._first_of_slot], np.arange(len(self._first_of_slot))):
             raise ValueError("mask bits must count up from 0")
 
     @property
     def size(self) -> int:
-        return (len(self._first_of_slot) + 7) // 8
+        return self._size
 
     def _check_decoded(self, rows: int, out: np.ndarray) -> None:
         width = out.shape[1] if isinstance(out, np.ndarray) and out.ndim == 2 else 0

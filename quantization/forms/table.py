@@ -41,10 +41,13 @@ class Table(Segment):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.bits = checked_array("bits", self.bits, np.int64, len(self.columns))
-        self.layout = BitLayout(self.bits, self.order)
+        self.layout = self._bit_layout()
         self.values = checked_array("values", self.values, np.float32, int((1 << self.bits).sum()))
         self.thresholds.check(self.bits)
         self.starts = np.cumsum(1 << self.bits) - (1 << self.bits)
+
+    def _bit_layout(self) -> BitLayout:
+        return BitLayout(self.bits, self.order)
 
     @classmethod
     def of_levels(

@@ -13,6 +13,7 @@ from ..kernels.arrays import FLOAT32_MAX
 from ..levels.logscale import LogScale
 from ..levels.rankscale import RankScale
 from ..statistics.distribution import Distribution
+from ..statistics.marginals import Marginals
 from ..statistics.table import Statistics
 from .scaled import Scale, fitted_scales
 
@@ -32,6 +33,7 @@ class Profile(Plain):
         scaled: int64 `[scales, 2]`, each scale's feature and its number of knots. A log scale has none.
         scale_params: float64 `[scales, 3]`, each one's center, unit and slope.
         knots: float32 `[2, all knots]`, the rank scales' knots and ranks, concatenated.
+        marginals: What normalizing needs. Earlier releases saved none.
     """
 
     rows: int
@@ -41,6 +43,7 @@ class Profile(Plain):
     scaled: np.ndarray
     scale_params: np.ndarray
     knots: np.ndarray
+    marginals: Marginals | None = None
 
     def __post_init__(self) -> None:
         self.counts = checked_array("counts", self.counts, np.int64, 2, None)
@@ -64,7 +67,8 @@ class Profile(Plain):
             scaled.append((feature, knots[-1].shape[1]))
             params.append((scale.center if isinstance(scale, RankScale) else 0.0, scale.unit, scale.slope))
         counts, scale_params = np.array([stats.count, stats.zeros]), np.reshape(params, (-1, 3))
-        return cls(statistics.rows, counts, cuts, shares, np.reshape(scaled, (-1, 2)), scale_params, np.hstack(knots))
+        scales = np.reshape(scaled, (-1, 2)), scale_params, np.hstack(knots)
+        return cls(statistics.rows, counts, cuts, shares, *scales, Marginals.of(stats))
 
     @cached_property
     def scales(self) -> dict[int, Scale]:
@@ -79,6 +83,19 @@ class Profile(Plain):
     def without_scales(self) -> "Profile":
         """A copy under which every feature is judged in plain units."""
         return replace(self, scaled=self.scaled[:0], scale_params=self.scale_params[:0], knots=self.knots[:, :0])
+
+    def cumulative(self, feature: int) -> tuple[np.ndarray, np.ndarray]:
+        """Ascending values of a feature, and about what share of its rows lies below each, counting ties as half."""
+        (count, zeros), (cuts, first) = self.counts[:, feature], np.unique(self.cuts[feature], return_index=True)
+        if count == zeros:
+            return np.zeros(0), np.zeros(0)
+        cuts, shares = cuts.astype(np.float64), self.shares[feature, first].astype(np.float64)
+        # An interval with much more than its part of the rows holds a frequent value, which is taken to be its middle.
+        is_heavy = np.diff(shares) > 1.5 * _CUT_SHARES[1]
+        is_kept = ~(np.r_[False, is_heavy] | np.r_[is_heavy, False])
+        values = np.unique(np.r_[cuts[is_kept], ((cuts[:-1] + cuts[1:]) / 2)[is_heavy], np.zeros(int(zeros > 0))])
+        below = np.interp(values, cuts, shares) * (count - zeros) + zeros * (1 + np.sign(values)) / 2
+        return values, below.clip(0.5, count - 0.5) / count
 
     def distance(self, feature: int, values: Distribution) -> float | None:
         """The largest gap between the cumulative shares of the fitted non-zero values and of those in `values`.

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 
 from ...quantization import Codec, DataError
+from ...quantization.inputs import ModelInputs
 from ...storage.table.sparse import SparseRows
 from ..dequantizer import Dequantizer
 from .container import BatchContainer, Move, as_indices, as_row_ptr, as_tensor, check_length, row_numbers
@@ -146,7 +147,7 @@ class PackedFeature(Feature):
 
     Args:
         packed: uint8 `[rows, bytes_per_row]`.
-        dequantizer: The `Dequantizer` or `Codec` that decodes them.
+        dequantizer: The `Dequantizer`, `Codec` or `ModelInputs` that decodes them.
 
     Raises:
         PackedShapeError: `packed` is not uint8, or its rows have the wrong length.
@@ -158,8 +159,8 @@ class PackedFeature(Feature):
     dtype: torch.dtype
     _recipe: bytes
 
-    def __init__(self, packed: Any, dequantizer: Dequantizer | Codec) -> None:
-        decoder = Dequantizer(dequantizer) if isinstance(dequantizer, Codec) else dequantizer
+    def __init__(self, packed: Any, dequantizer: Dequantizer | Codec | ModelInputs) -> None:
+        decoder = Dequantizer(dequantizer) if isinstance(dequantizer, Codec | ModelInputs) else dequantizer
         packed = as_tensor("packed rows", packed)
         decoder.codec.check_packed(tuple(packed.shape), str(packed.dtype).removeprefix("torch."))
         if packed.ndim != 2:

@@ -7,8 +7,10 @@ import importlib
 import pkgutil
 
 from .decoder import Constants, Decoder
+from .finisher import Finisher
+from .row import RowDecoder
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f".{_module.name}", __name__)
 
-__all__ = ["Constants", "Decoder"]
+__all__ = ["Constants", "Decoder", "Finisher", "RowDecoder"]

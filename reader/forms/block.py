@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from ...quantization.forms.block import Block
-from .decoder import Decoder
+from .decoder import Decoder, bit_field
 
 
 class BlockDecoder(Decoder):
@@ -21,12 +21,12 @@ class BlockDecoder(Decoder):
 
     def forward(self, packed: torch.Tensor) -> torch.Tensor:
         blocks = packed.unflatten(1, (packed.shape[1] // self.size, self.size))
-        scale = self.floats("halves", packed)[blocks[..., :1].long() | blocks[..., 1:2].long() << 8]
+        scale = self.floats("halves", packed)[blocks[..., :1].long() + blocks[..., 1:2].long() * 256]
         data = blocks[..., self.header :]
         if self.bits == 8:
             codes = data ^ 128
         elif self.bits == 4:
-            codes = torch.cat([data & 15, data >> 4], dim=2)
+            codes = torch.cat([bit_field(data, shift, 15) for shift in (0, 4)], dim=2)
         else:
-            codes = torch.stack([data & 3, data >> 2 & 3, data >> 4 & 3, data >> 6], dim=3).flatten(2)
+            codes = torch.stack([bit_field(data, shift, 3) for shift in (0, 2, 4, 6)], dim=3).flatten(2)
         return codes.to(torch.float32).sub_(self.zero).mul_(scale).flatten(1)[:, : self.width].contiguous()

@@ -12,28 +12,44 @@ from ...quantization.forms import Segment
 from ...quantization.forms.bitpack import BitLayout
 
 
+def bit_field(words: torch.Tensor, shift: torch.Tensor | int, mask: torch.Tensor | int) -> torch.Tensor:
+    """`words >> shift & mask`. The ONNX exporter has no translation for the shift operators, only for this function."""
+    if words.dtype == torch.uint8 and torch.compiler.is_compiling():  # It turns a shifted uint8 into an int8.
+        words = words.int()
+    return torch.bitwise_right_shift(words, shift) & mask
+
+
 class Constants(torch.nn.Module):
-    """A module with constant buffers, which move between devices but ignore changes of dtype."""
+    """A module with constant tensors, which move between devices but ignore changes of dtype."""
 
     def hold(self, **arrays: np.ndarray) -> None:
-        """Register arrays as buffers. Floats are stored as int32 bits, which mixed-precision wrappers leave alone."""
+        """Keep arrays as tensors. Floats are plain attributes, since mixed-precision wrappers cast float buffers."""
         for name, array in arrays.items():
-            bits = np.array(array, np.float32).view(np.int32) if array.dtype.kind == "f" else np.array(array)
-            self.register_buffer(name, torch.from_numpy(bits), persistent=False)
+            if array.dtype.kind == "f":
+                setattr(self, name, torch.from_numpy(np.array(array, np.float32)))
+            else:
+                self.register_buffer(name, torch.from_numpy(np.array(array)), persistent=False)
 
     def integers(self, name: str, like: torch.Tensor) -> torch.Tensor:
         """The integer buffer `name`, on the device of `like`."""
         return getattr(self, name).to(like.device)
 
     def floats(self, name: str, like: torch.Tensor) -> torch.Tensor:
-        """The float32 buffer `name`, on the device of `like`."""
-        return self.integers(name, like).view(torch.float32)
+        """The float32 constant `name`, on the device of `like`."""
+        return getattr(self, name).to(like.device)
+
+    def columns(self, matrix: torch.Tensor, name: str) -> torch.Tensor:
+        """The columns of `matrix` that the integer buffer `name` lists."""
+        return matrix.index_select(1, self.integers(name, matrix))
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         def move_only(tensor: torch.Tensor) -> torch.Tensor:
             changed = fn(tensor)
             return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
 
+        for name, value in list(vars(self).items()):
+            if isinstance(value, torch.Tensor):
+                setattr(self, name, move_only(value))
         return super()._apply(move_only, recurse)
 
 
@@ -74,7 +90,7 @@ class Unpacker(Constants):
             return packed
         shifts = self.integers("shifts", packed)
         if self.uniform:
-            return ((packed.unsqueeze(2) >> shifts) & (2**self.uniform - 1)).flatten(1)[:, : self.count]
+            return bit_field(packed.unsqueeze(2), shifts, 2**self.uniform - 1).flatten(1)[:, : self.count]
         rows = packed.long() if self.size else shifts.new_zeros((packed.shape[0], 1))
-        window = rows[:, self.integers("first", packed)] << 8 | rows[:, self.integers("second", packed)]
-        return (window >> shifts) & self.integers("masks", packed)
+        window = self.columns(rows, "first") * 256 + self.columns(rows, "second")
+        return bit_field(window, shifts, self.integers("masks", packed))

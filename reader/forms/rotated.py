@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ...quantization.forms.rotated import Rotated
-from .decoder import Decoder
+from .decoder import Decoder, bit_field
 
 
 class RotatedDecoder(Decoder):
@@ -24,8 +24,9 @@ class RotatedDecoder(Decoder):
         self.last_centroid = len(segment.centroids) - 1
 
     def forward(self, packed: torch.Tensor) -> torch.Tensor:
-        first, second, third = (packed[:, self.integers(name, packed)].int() for name in ("first", "second", "third"))
-        index = (first << 16 | second << 8 | third) >> self.integers("shifts", packed) & self.integers("masks", packed)
+        first, second, third = (self.columns(packed, name).int() for name in ("first", "second", "third"))
+        words = first * 65536 + second * 256 + third
+        index = bit_field(words, self.integers("shifts", packed), self.integers("masks", packed)).long()
         coordinates = self.floats("values", packed)[self.integers("starts", packed) + index[:, 2:]]
         coordinates = coordinates * self.floats("spread", packed) * self.floats("gains", packed)[index[:, 1:2]]
         centroids = self.floats("centroids", packed)[index[:, 0].clamp(max=self.last_centroid)]

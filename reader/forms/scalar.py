@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from ...quantization.forms import Affine, Mask, Raw, Table
-from .decoder import Decoder, Unpacker
+from .decoder import Decoder, Unpacker, bit_field
 
 
 class AffineDecoder(Decoder):
@@ -44,11 +44,18 @@ class RawDecoder(Decoder):
 
     def __init__(self, segment: Raw) -> None:
         super().__init__()
+        self.width = len(segment.columns)
+        powers = np.r_[2.0**-126, 2.0 ** np.arange(-126, 128), np.inf]
+        self.hold(powers=np.r_[powers, -powers], leading_digits=np.sign(np.arange(512) % 256).astype(np.float32))
 
     def forward(self, packed: torch.Tensor) -> torch.Tensor:
-        # The bytes may start anywhere in the row, so they cannot simply be viewed as floats.
-        parts = packed.to(torch.int32).unflatten(1, (-1, 4))
-        return (parts[..., 0] | parts[..., 1] << 8 | parts[..., 2] << 16 | parts[..., 3] << 24).view(torch.float32)
+        # Exact arithmetic, since the bytes may start anywhere in the row and ONNX cannot reinterpret bits.
+        parts = packed.to(torch.int32).unflatten(1, (self.width, 4))
+        top = (parts[..., 3] * 2 + bit_field(parts[..., 2], 7, 1)).long()  # The sign and the exponent.
+        fraction = (parts[..., 2] & 127) * 65536 + parts[..., 1] * 256 + parts[..., 0]
+        digits = fraction.to(torch.float32) * 2.0**-23 + self.floats("leading_digits", packed)[top]
+        is_nan = ((top & 255) == 255) & (fraction > 0)
+        return (digits * self.floats("powers", packed)[top]).masked_fill(is_nan, torch.nan)
 
 
 class MaskDecoder(Decoder):
@@ -61,4 +68,4 @@ class MaskDecoder(Decoder):
         self.hold(byte=segment.slots >> 3, bit=(128 >> (segment.slots & 7)).astype(np.uint8))
 
     def forward(self, packed: torch.Tensor) -> torch.Tensor:
-        return packed[:, self.integers("byte", packed)] & self.integers("bit", packed) != 0
+        return self.columns(packed, "byte") & self.integers("bit", packed) != 0

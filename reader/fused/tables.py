@@ -34,7 +34,7 @@ class Tables(NamedTuple):
 
 def supports(codec: Codec) -> bool:
     """Whether the kernels know all of the codec's forms, and its rows have any bytes to read."""
-    return codec.bytes_per_row > 0 and all(segment.form in _FORMS for segment in codec.segments)
+    return codec.bytes_per_row > 0 and codec.width > 0 and all(segment.form in _FORMS for segment in codec.segments)
 
 
 def block_columns(width: int) -> int:

@@ -56,7 +56,7 @@ class _Collator(abc.ABC, Generic[Batch]):
         self._columns = [*filter(None, [self._nodes.label]), *columns]
         clashes = {"n_id", "e_id"} & set(columns) - {self._nodes.label}
         for store, features in ((self._nodes, "x"), (self._edges, "edge_attr")):
-            if store.codec.width and features in store.sparse_names:
+            if store.shape[1] and features in store.sparse_names:
                 clashes.add(features)
         if clashes:
             raise ConfigError(
@@ -164,7 +164,7 @@ def _sample_edges(starts: torch.Tensor, degrees: torch.Tensor, limit: int | None
 
 
 def _features(store: FeatureStore, name: str, rows: torch.Tensor, decoder: Dequantizer) -> dict[str, Feature] | None:
-    features: dict[str, Feature] = {name: PackedFeature(store.packed(rows), decoder)} if store.codec.width else {}
+    features: dict[str, Feature] = {name: PackedFeature(store.packed(rows), decoder)} if store.shape[1] else {}
     return features | {sparse: store.sparse(sparse, rows) for sparse in store.sparse_names} or None
 
 

@@ -8,7 +8,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import partial, reduce
 from typing import IO, Any, TypeVar
 
 import pyarrow as pa
@@ -24,6 +24,7 @@ from ..table.fit import Fit
 from .class_means import class_batches
 from .gigl import read_shard
 from .manifest import MANIFEST, Manifest, Run, Shard, TableEntry, fit_arrays_path
+from .marginals import recover_marginals
 from .quality import Quality, parse_quality
 from .run_input import RunInput, read_run_input
 from .shards import ShardFormat, shard_format
@@ -162,6 +163,8 @@ class OutputTable:
         fit = self.output.load(Fit.from_files, self.entry.fit, fit_arrays_path(self.entry.fit))
         if (fit.fit_id, fit.codec.bytes_per_row) != (self.entry.fit_id, self.entry.bytes_per_row):
             raise ManifestError(f"{self.output.path(self.entry.fit)} is not the fit that the manifest names. {_REPAIR}")
+        if not fit.has_marginals:
+            fit.recover_marginals = partial(recover_marginals, self, fit.profiles[0] if fit.profiles else None)
         return fit
 
     def fit_for_encoding(self, expect_fit_id: str | None = None) -> Fit:

@@ -1,6 +1,7 @@
 """A table's fit: its codec with the names of its columns, saved as `fit.json` and `fit.npz`."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,8 +12,10 @@ from ...quantization.base.layout import Column, Layout
 from ...quantization.base.options import FitOptions
 from ...quantization.base.serialization import checked_array, join_arrays, pack_arrays, split_arrays, unpack_arrays
 from ...quantization.codec import Codec, digest
-from ...quantization.errors import BadValueError
+from ...quantization.errors import BadValueError, ConfigError
+from ...quantization.inputs import Fill, Marks, ModelInputs, Names, Normalize, model_inputs
 from ...quantization.quality.profile import Profile
+from ...quantization.statistics.marginals import Marginals
 from ...quantization.statistics.table import Statistics
 from ..base.records import FORMAT_VERSION
 from ..sources.in_memory import conform_batch
@@ -39,6 +42,8 @@ class Fit:
     """Input values that mean missing."""
     profiles: list[Profile] = field(default_factory=list)
     """What the fitted rows were like: the dense features, then each sparse one. The first release saved none."""
+    recover_marginals: Callable[[], Marginals] | None = field(default=None, repr=False)
+    """Reads the marginals from the fit's output, if the fit was saved without them."""
 
     def __post_init__(self) -> None:
         self.means = checked_array("means", self.means, np.float32, self.codec.width)
@@ -62,6 +67,55 @@ class Fit:
     def feature_names(self) -> list[str]:
         """The name of each dense feature, in the codec's order."""
         return self.layout.feature_names
+
+    @property
+    def has_marginals(self) -> bool:
+        """Whether the fit itself holds the statistics that normalizing needs. Those of earlier releases do not."""
+        return bool(self.profiles and self.profiles[0].marginals)
+
+    def marginals(self) -> Marginals:
+        """The deviations and quantiles of the fitted rows. Raises `ConfigError` if the fit has no record of them."""
+        if self.recover_marginals:
+            return self._recovered_marginals
+        if not self.profiles or not self.profiles[0].marginals:
+            raise ConfigError("this fit has no statistics to normalize with. Load it from its output with load_fit.")
+        return self.profiles[0].marginals
+
+    @cached_property
+    def _recovered_marginals(self) -> Marginals:
+        assert self.recover_marginals
+        return self.recover_marginals()
+
+    def inputs(
+        self, *, features: Names = None, normalize: Normalize = None, fill: Fill = None, missing_marks: Marks = False
+    ) -> ModelInputs:
+        """The decoder from packed rows to a model's `x`. It gives what a `FeatureStore` with these options does.
+
+        Args:
+            features: The columns to decode, in order: names, globs or single features like "emb[3]". By default all.
+            normalize: "standard" for mean 0 and variance 1, "quantile" for a standard normal distribution, or a dict of
+                those or None by column name or glob. The statistics are those of the fitted rows.
+            fill: What replaces a missing value before it is normalized: "mean", a number, or None to keep NaN.
+            missing_marks: The selected columns, by name or glob, that get a column `missing(NAME)` at the end of `x`.
+                It is 1 where the value was missing, and else 0. True marks all that can be missing.
+
+        Returns:
+            A `ModelInputs`, which decodes in NumPy. `Dequantizer` and `onnx_decoder` take it in place of a codec.
+
+        Raises:
+            ConfigError: An option is invalid, or a name matches no feature.
+            ManifestError: The fit is of an earlier release, and the statistics in its output are damaged.
+        """
+        return model_inputs(
+            self.codec,
+            self.layout,
+            self.means,
+            self.marginals,
+            features=features,
+            normalize=normalize,
+            fill=fill,
+            missing_marks=missing_marks,
+        )
 
     def profiles_of(self, statistics: Statistics) -> list[Profile]:
         """Compute `profiles` from the statistics that the fit was made from."""
@@ -100,8 +154,12 @@ class Fit:
 
     def to_files(self) -> tuple[bytes, bytes]:
         """The content of `fit.json` and of `fit.npz`."""
-        plain = {"codec": self.codec.to_plain(), "means": self.means}
+        plain: dict[str, Any] = {"codec": self.codec.to_plain(), "means": self.means}
         plain |= {key: [part.to_plain() for part in getattr(self, key)] for key in ("sparse", "profiles")}
+        for profile in plain["profiles"]:  # Earlier releases refuse a profile with a key that they do not know.
+            del profile["marginals"]
+        if self.profiles and (self.has_marginals or self.recover_marginals):
+            plain["marginals"] = self.marginals().to_plain()
         tree, arrays = split_arrays(plain)
         columns = [asdict(column) for column in self.layout.columns]
         head = {"format_version": FORMAT_VERSION, "fit_id": self.fit_id, "options": self.options, "columns": columns}
@@ -113,12 +171,14 @@ class Fit:
         """The inverse of `to_files`. Raises `ValueError` if the codec does not match the stored `fit_id`."""
         tree = json.loads(text)
         parts = {key: tree[key] for key in ("codec", "means", "sparse")} | {"profiles": tree.get("profiles", [])}
-        plain = join_arrays(parts, unpack_arrays(arrays))
+        plain = join_arrays(parts | {"marginals": tree.get("marginals")}, unpack_arrays(arrays))
         layout = Layout(tuple(Column(**column) for column in tree["columns"]))
         sparse = [SparseFit.from_plain(part) for part in plain["sparse"]]
         fit = cls(layout, Codec.from_plain(plain["codec"]), plain["means"], tree["options"], sparse)
         fit.bfloat16, fit.missing_values = tree.get("bfloat16", []), tree.get("missing_values", [])
         fit.profiles = [Profile.from_plain(part) for part in plain["profiles"]]
+        if plain["marginals"]:
+            fit.profiles[0].marginals = Marginals.from_plain(plain["marginals"])
         # The id is that of the data as written, which a later release's added fields must not change.
         stored = digest({key: plain[key] for key in ("codec", "sparse")}) if sparse else digest(plain["codec"])
         if stored != tree["fit_id"]:

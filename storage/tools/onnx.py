@@ -15,33 +15,42 @@ from ...quantization.forms import Affine, Mask, Raw, Table
 from ...quantization.forms.bitpack import BitLayout
 from ...quantization.forms.block import BLOCK, Block
 from ...quantization.forms.rotated import Rotated
+from ...quantization.inputs import ModelInputs
+from ...quantization.inputs.normalization import Normalization
+from ...quantization.statistics.marginals import KNOTS
 
 INPUT, OUTPUT = "packed", "features"
 _OPSET, _IR_VERSION = 18, 8  # The first with BitwiseAnd.
 
 
-def onnx_decoder(codec: Codec, feature_names: Sequence[str] | None = None, fit_id: str | None = None) -> Any:
-    """An `onnx.ModelProto` from uint8 `packed [rows, bytes_per_row]` to float32 `features [rows, width]`.
+def onnx_decoder(
+    codec: Codec | ModelInputs, feature_names: Sequence[str] | None = None, fit_id: str | None = None
+) -> Any:
+    """Build an ONNX model from uint8 `packed [rows, bytes_per_row]` to float32 `features [rows, width]`.
 
-    The names and the id, by default the codec's own, go into the model's metadata.
+    Args:
+        codec: The codec that packed the rows, or a `ModelInputs` to also select, fill, normalize and mark.
+        feature_names: The names for the model's metadata. By default those of a `ModelInputs`.
+        fit_id: The id for its metadata. By default the codec's.
+
+    Returns:
+        An `onnx.ModelProto`.
+
+    Raises:
+        ConfigError: The onnx package is not installed, a form has no ONNX decoder, or there is no feature to decode.
     """
-    for segment in codec.segments:
-        if segment.form not in _FORMS:
-            raise ConfigError(f"this {codec.scheme} fit uses the form {segment.form!r}, which has no ONNX decoder.")
+    inputs = codec if isinstance(codec, ModelInputs) else ModelInputs.of_codec(codec)
+    if not inputs.width:
+        raise ConfigError("there is no dense feature to decode, so there is no ONNX model to write.")
     graph = _Graph()
-    parts = [_FORMS[s.form](graph, s, span.start) for s, span in zip(codec.segments, codec.spans, strict=True)]
-    flags = parts.pop() if codec.mask else None
-    stored = np.concatenate([segment.columns for segment in codec.segments if segment is not codec.mask])
-    values = graph.columns(graph.add("Concat", *parts, axis=1) if len(parts) > 1 else parts[0], np.argsort(stored))
-    if codec.mask and flags:
-        # A feature without a mask bit reads the first one, and drops it.
-        slots, masked = np.zeros((2, codec.width), np.int32)
-        slots[codec.mask.columns], masked[codec.mask.columns] = codec.mask.slots, 1
-        values = graph.nan_where(graph.add("Mul", graph.columns(flags, slots), masked), values)
-    facts = {"fit_id": fit_id or codec.fit_id, "scheme": codec.scheme}
-    if feature_names is not None:
-        facts["feature_names"] = json.dumps(list(feature_names))
-    return graph.model(values, codec, facts)
+    values = _finish(graph, inputs, _decode(graph, inputs.folded))
+    facts = {"fit_id": fit_id or inputs.codec.fit_id, "scheme": inputs.codec.scheme}
+    if feature_names is not None or inputs.columns:
+        facts["feature_names"] = json.dumps(list(inputs.feature_names if feature_names is None else feature_names))
+    if inputs.columns:
+        places = {name: {"start": span.start, "shape": inputs.shapes[name]} for name, span in inputs.spans.items()}
+        facts["columns"] = json.dumps(places)
+    return graph.model(values, inputs, facts)
 
 
 class _Graph:
@@ -57,11 +66,11 @@ class _Graph:
         self._constants: list[Any] = []
 
     def add(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        names, output = [self._name(item) for item in inputs], f"{operator.lower()}_{len(self._nodes)}"
+        names, output = [self.name(item) for item in inputs], f"{operator.lower()}_{len(self._nodes)}"
         self._nodes.append(self._onnx.helper.make_node(operator, names, [output], **attributes))
         return output
 
-    def _name(self, item: Any) -> str:
+    def name(self, item: Any) -> str:
         if isinstance(item, str):
             return item
         self._constants.append(self._onnx.numpy_helper.from_array(np.asarray(item), f"constant_{len(self._constants)}"))
@@ -119,19 +128,69 @@ class _Graph:
         """A product, which unlike ONNX Runtime's Where keeps the sign of zero."""
         return self.add("Mul", values, self.add("Gather", np.array([1, np.nan], np.float32), flags))
 
-    def model(self, values: str, codec: Codec, facts: dict[str, str]) -> Any:
+    def model(self, values: str, inputs: ModelInputs, facts: dict[str, str]) -> Any:
         helper, kinds = self._onnx.helper, self._onnx.TensorProto
         graph = helper.make_graph(
             [*self._nodes, helper.make_node("Identity", [values], [OUTPUT])],
             "featpack_decoder",
-            [helper.make_tensor_value_info(INPUT, kinds.UINT8, ["rows", codec.bytes_per_row])],
-            [helper.make_tensor_value_info(OUTPUT, kinds.FLOAT, ["rows", codec.width])],
+            [helper.make_tensor_value_info(INPUT, kinds.UINT8, ["rows", inputs.bytes_per_row])],
+            [helper.make_tensor_value_info(OUTPUT, kinds.FLOAT, ["rows", inputs.width])],
             self._constants,
         )
         opsets = [helper.make_opsetid("", _OPSET)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="featpack")
         helper.set_model_props(model, facts)
         return model
+
+
+def _decode(graph: _Graph, codec: Codec) -> str:
+    for segment in codec.segments:
+        if segment.form not in _FORMS:
+            raise ConfigError(f"this {codec.scheme} fit uses the form {segment.form!r}, which has no ONNX decoder.")
+    parts = [_FORMS[s.form](graph, s, span.start) for s, span in zip(codec.segments, codec.spans, strict=True)]
+    flags = parts.pop() if codec.mask else None
+    stored = np.concatenate([segment.columns for segment in codec.segments if segment is not codec.mask])
+    values = graph.columns(graph.add("Concat", *parts, axis=1) if len(parts) > 1 else parts[0], np.argsort(stored))
+    if codec.mask and flags:
+        # A feature without a mask bit reads the first one, and drops it.
+        slots, masked = np.zeros((2, codec.width), np.int32)
+        slots[codec.mask.columns], masked[codec.mask.columns] = codec.mask.slots, 1
+        values = graph.nan_where(graph.add("Mul", graph.columns(flags, slots), masked), values)
+    return values
+
+
+def _finish(graph: _Graph, inputs: ModelInputs, values: str) -> str:
+    """The steps of `inputs` that follow its folded codec."""
+    if inputs.is_folded and inputs.filler is None:
+        return values
+    remaining, sources = inputs.remaining, np.arange(len(inputs.features))
+    values = graph.columns(values, sources)
+    missing = graph.add("IsNaN", values)
+    if remaining.is_scaled.any():
+        values = graph.add("Div", graph.add("Sub", values, remaining.shift), remaining.scale)
+    if len(remaining.ranked):
+        scores = _interpolate(graph, remaining, graph.columns(values, remaining.ranked))
+        sources[remaining.ranked] = len(sources) + np.arange(len(remaining.ranked))
+        values = graph.columns(graph.add("Concat", values, scores, axis=1), sources)
+        values = graph.nan_where(graph.cast(missing, np.int32), values)  # Runtimes differ on whether Max keeps NaN.
+    if inputs.filler is not None:
+        values = graph.add("Where", missing, inputs.filler, values)
+    if len(inputs.marked):
+        values = graph.add("Concat", values, graph.cast(graph.columns(missing, inputs.marked), np.float32), axis=1)
+    return values
+
+
+def _interpolate(graph: _Graph, normalization: Normalization, values: str) -> str:
+    """Find each value's piece of its curve by binary search, and follow that piece."""
+    values = graph.add("Min", graph.add("Max", values, normalization.knots[:, 0]), normalization.knots[:, -1])
+    knots, runs, scores, rises = (graph.name(column) for column in normalization.pieces.reshape(-1, 4).T)
+    at = graph.name(KNOTS * np.arange(len(normalization.ranked), dtype=np.int32))
+    for power in reversed(range(KNOTS.bit_length() - 1)):
+        further = graph.add("Add", at, np.int32(2**power))
+        at = graph.add("Where", graph.add("GreaterOrEqual", values, graph.add("Gather", knots, further)), further, at)
+    for operator, table in ("Sub", knots), ("Div", runs), ("Mul", rises), ("Add", scores):
+        values = graph.add(operator, values, graph.add("Gather", table, at))
+    return values
 
 
 def _affine(graph: _Graph, segment: Affine, start: int) -> str:

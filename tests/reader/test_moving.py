@@ -88,8 +88,8 @@ def test_workers_read_the_very_memory_that_is_shared(store, start):
 
 def test_threads_split_a_large_gather_also_after_a_fork(numbered_outputs, store, monkeypatch):
     threaded, rows = FeatureStore(numbered_outputs["arrow"], threads=3), torch.arange(300_001) % 1000
-    seen, decode = set(), RowStore.decode_flat
-    monkeypatch.setattr(RowStore, "decode_flat", lambda *given: seen.add(threading.get_ident()) or decode(*given))
+    seen, decode = set(), RowStore._gather
+    monkeypatch.setattr(RowStore, "_gather", lambda *given: seen.add(threading.get_ident()) or decode(*given))
     values = threaded[rows]
     assert len(seen) > 1 and torch.equal(values, store[rows])
     (forked,) = DataLoader(threaded, sampler=[rows.numpy()], batch_size=None, num_workers=1, timeout=60)
