@@ -12,6 +12,7 @@ from .codec import Codec
 from .errors import ConfigError, DataError
 from .forms import Mask, Raw, Segment
 from .kernels.arrays import FLOAT32_MAX, column_names, float_matrix, select_columns
+from .kernels.frames import frame_blocks
 from .levels.model_goal import ranked_features
 from .scheme import Coding, FitRequest, get_scheme
 from .statistics.table import Statistics, StatisticsCollector
@@ -112,8 +113,8 @@ def fit(
     """Fit a codec to rows in memory. The result is the one that the pipeline gives for the same rows.
 
     Args:
-        x: Numbers `[rows, features]`, as an array or a data frame. NaN is a missing value. The codec's `encode` finds
-            a frame's columns by name.
+        x: Numbers `[rows, features]`, as an array or a tensor. Or a data frame, an Arrow table or a Hugging Face data
+            set, whose columns may be vectors, and which `encode` then finds by name. NaN is a missing value.
         scheme: One of `scheme_names()`. The default is `clip`, or `auto` with a budget, an error target or a goal.
         bits: Bits per feature. The default is 8, or the scheme's fixed width.
         names: A name per feature, which makes each a scalar column. If all are columns of the frame, they select
@@ -134,10 +135,14 @@ def fit(
     name_lists = [labels for labels in (column_names(x), names) if labels and len(set(labels)) == len(labels)]
     if names is None and name_lists and options.get("goal") == "model":
         names = name_lists[0]
-    x = float_matrix(x)
-    if names is not None and not len(set(names)) == len(names) == x.shape[1]:
+    blocks = frame_blocks(x) or {}
+    x = float_matrix(np.column_stack(list(blocks.values())) if blocks else x)
+    if any(block.ndim > 1 for block in blocks.values()) and names in (None, list(blocks)):
+        layout = Layout(tuple(Column(name, block[:1].size, block.ndim > 1) for name, block in blocks.items()))
+    elif names is not None and not len(set(names)) == len(names) == x.shape[1]:
         raise ConfigError(f"names must hold {x.shape[1]} different names, one per feature")
-    layout = Layout((Column("x", x.shape[1], vector=True),) if names is None else tuple(map(Column, names)))
+    else:
+        layout = Layout((Column("x", x.shape[1], vector=True),) if names is None else tuple(map(Column, names)))
 
     def feature_name(feature: Any) -> Any:
         if isinstance(feature, str):

@@ -3,6 +3,7 @@
 from .access import packed_source  # noqa: F401  Registers its kind of source.
 from .access.edges import UnknownNodeError
 from .access.rowstore import RowStore
+from .direct.pack import pack
 from .errors import (
     DuplicateIdError,
     FitMismatchError,
@@ -35,4 +36,5 @@ __all__ = [
     "export_packed",
     "load_fit",
     "onnx_decoder",
+    "pack",
 ]

@@ -10,7 +10,7 @@ from apache_beam.pvalue import AsIter, AsList
 
 from ..quantization.errors import FeatpackError, error_for
 from ..storage.filesystems import files
-from ..storage.job.commit import commit
+from ..storage.job.commit import commit, is_committed
 from ..storage.job.folder import Receipt, Result
 from ..storage.job.plan import Plan
 from ..storage.output.manifest import MANIFEST
@@ -65,9 +65,12 @@ class PackFiles(beam.PTransform):
         keyed = start | f"ListUnits{suffix}" >> beam.FlatMap(_list_units, self._plan)
         return keyed | f"Spread{suffix}" >> beam.GroupByKey() | f"Keys{suffix}" >> beam.Keys()
 
-    def expand(self, root: beam.pvalue.PBegin) -> beam.PCollection:
-        """Build the graph: list the units, scan and fit, write, and commit."""
-        start = root | "Start" >> beam.Impulse()
+    def expand(self, root: beam.pvalue.PBegin | beam.PCollection) -> beam.PCollection:
+        """Build the graph: list the units, scan and fit, write, and commit.
+
+        A PCollection as `root` starts the job with its one element. If it is empty, nothing runs.
+        """
+        start = root if isinstance(root, beam.PCollection) else root | "Start" >> beam.Impulse()
         units = scan_units = self._spread(start, "")
         # Each is a side input, or stays empty if its pass does not run.
         sample_saved: object = []
@@ -122,7 +125,11 @@ class _Stoppable(UnitDoFn):
         if stopped := read_stop_marker(self._stop_marker):
             raise FeatpackError(stopped.message)
         with progress.working(plan.job):
-            yield from self._step.work(plan, unit)
+            try:
+                yield from self._step.work(plan, unit)
+            except (FeatpackError, OSError):
+                if not is_committed(plan):  # Otherwise this is a late retry, and the commit has removed its files.
+                    raise
 
 
 def read_stop_marker(path: str | None) -> Result | None:
@@ -165,7 +172,8 @@ def _conclude(
     """Commit unless there are faults, and write the result."""
     if stopped := read_stop_marker(stop_marker):
         return stopped  # Leave `result.json` alone: a rerun may be writing it.
-    if not faults:
+    if not faults or is_committed(plan):
+        faults = []
         merged: dict[int, list[tuple[str, Spilled]]] = defaultdict(list)
         for table, part in map(_key_by_table, parts):
             merged[table].append(part)

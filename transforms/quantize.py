@@ -1,11 +1,12 @@
-"""Fitting and packing inside a user's own pipeline of Arrow batches."""
+"""Fitting and packing inside a user's own pipeline."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
+import pyarrow.compute as pc
 from apache_beam.transforms.window import GlobalWindows
 from pydantic import ConfigDict, Field
 
@@ -14,11 +15,18 @@ from ..quantization.errors import ConfigError, DataError, listing
 from ..quantization.statistics.summary import Summary
 from ..quantization.statistics.table import Statistics
 from ..storage import Fit, load_fit
-from ..storage.sources import InputOptions
+from ..storage.base.columns import is_numeric, is_vector
+from ..storage.base.records import decode_schema, encode_schema
+from ..storage.sources import Batch, InputOptions
+from ..storage.sources.chunks.rows import widest_row
+from ..storage.sources.chunks.source import AllRows
+from ..storage.sources.chunks.untyped import joint_schema, vector_features, with_absent_keys, with_missing_vectors
 from ..storage.sources.in_memory import conform_batch
+from ..storage.sources.reshape import Conformer
 from ..storage.table.packing import RowParser, ShardColumns, TableCollector, fit_table
 from ..storage.table.roles import ColumnRoles, TableSpec, UnknownWidthError, resolve
 from .combiners import MergeSummaries
+from .rows import UNTYPED, ToBatches
 
 _MAX_WAITING = 64
 
@@ -30,17 +38,12 @@ class _Options(FitOptions, ColumnRoles):
     missing: Names = Field(default_factory=list)
 
 
-def _record_batches(element: pa.RecordBatch | pa.Table) -> list[pa.RecordBatch]:
-    if not isinstance(element, pa.RecordBatch | pa.Table):
-        raise DataError(f"expected an Arrow RecordBatch or Table, got {type(element).__name__}")
-    return [batch for batch in (element.to_batches() if isinstance(element, pa.Table) else [element]) if len(batch)]
-
-
 class FitQuantizer(beam.PTransform):
-    """From Arrow record batches or tables in the global window to the one `Fit` that `featpack run` would make.
+    """From rows or batches in the global window to the one `Fit` that `featpack run` would make.
 
     Takes the config's column roles and fit options as keywords, such as `features`, `id`, `label` and `bits`, and the
-    input options `bfloat16` and `missing`. Every batch must yield the same feature columns. Retries are safe.
+    input options `bfloat16` and `missing`. Elements are as for `WritePacked`, but every batch that has its own types
+    must yield the same feature columns. Retries are safe.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -50,9 +53,18 @@ class FitQuantizer(beam.PTransform):
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         if not batches.windowing.is_default():
             raise ConfigError("FitQuantizer fits all rows at once, so it needs the global window.")
-        gathered = batches | "Gather" >> beam.ParDo(_Gather(self._options)).with_outputs("specs", main="parts")
-        parts = gathered.parts | "Merge" >> beam.CombinePerKey(MergeSummaries())
-        specs = gathered.specs | "Columns" >> beam.Distinct()
+        split = batches | "Batch" >> beam.ParDo(ToBatches(tag_untyped=True)).with_outputs(UNTYPED, main="typed")
+        # Rows have no types of their own, so their batches wait until all have been seen. Arrow batches do not.
+        shapes = split[UNTYPED] | "Shape" >> beam.Map(_shape) | "Shapes" >> beam.Distinct()
+        gather_rows = beam.ParDo(_GatherUntyped(self._options), beam.pvalue.AsList(shapes))
+        both = [
+            split.typed | "Gather" >> beam.ParDo(_Gather(self._options)).with_outputs("specs", main="parts"),
+            split[UNTYPED] | "GatherRows" >> gather_rows.with_outputs("specs", main="parts"),
+        ]
+        parts = (
+            [each.parts for each in both] | "Parts" >> beam.Flatten() | "Merge" >> beam.CombinePerKey(MergeSummaries())
+        )
+        specs = [each.specs for each in both] | "Specs" >> beam.Flatten() | "Columns" >> beam.Distinct()
         once = batches.pipeline | "Once" >> beam.Create([None])
         return once | "Fit" >> beam.Map(_fit, beam.pvalue.AsList(specs), beam.pvalue.AsIter(parts))
 
@@ -67,12 +79,13 @@ class _Gather(beam.DoFn):
         self._schema: pa.Schema | None = None
         self._open: tuple[TableSpec, TableCollector] | None = None
         self._waiting: list[pa.RecordBatch] = []
+        self._widths: Mapping[str, int] = {}
 
-    def process(self, element: pa.RecordBatch | pa.Table) -> None:
-        widths = self._open[0].layout.widths if self._open else {}
-        self._waiting += [
-            conform_batch(batch, self._hints, widths, self._config.bfloat16) for batch in _record_batches(element)
-        ]
+    def process(self, batch: pa.RecordBatch) -> None:
+        self._add(conform_batch(batch, self._hints, self._widths, self._config.bfloat16))
+
+    def _add(self, batch: pa.RecordBatch) -> None:
+        self._waiting.append(batch)
         try:
             self._drain()
         except UnknownWidthError:  # A later batch may have a vector that is not null.
@@ -89,7 +102,7 @@ class _Gather(beam.DoFn):
             del self._waiting[0]
 
     def _settle(self, schema: pa.Schema) -> None:
-        known = self._open[0].layout.widths if self._open else {}
+        known = self._widths
 
         def sample(field: pa.Field) -> list[pa.Array]:
             if field.name in known:
@@ -99,6 +112,7 @@ class _Gather(beam.DoFn):
         reading = InputOptions(bfloat16=self._config.bfloat16, missing=self._config.missing)
         spec = resolve(schema, self._config, self._config.subset(FitOptions), sample, reading=reading)
         self._schema, self._open = schema, self._open or (spec, TableCollector(spec, spec.fit_options))
+        self._widths = self._open[0].layout.widths
         _check_same_features(self._open[0], spec)
 
     def finish_bundle(self) -> Iterator[Any]:
@@ -107,6 +121,42 @@ class _Gather(beam.DoFn):
             spec, collector = self._open
             yield beam.pvalue.TaggedOutput("specs", GlobalWindows.windowed_value(spec.model_dump_json()))
             yield from map(GlobalWindows.windowed_value, collector.result().parts.items())
+
+
+def _shape(batch: pa.RecordBatch) -> tuple[str, tuple[tuple[str, int], ...]]:
+    """A batch's schema, and the usual length of each vector column that has one."""
+    vectors = {name: column for name, column in _leaves(batch.schema.names, batch.columns) if is_vector(column.type)}
+    lengths = {name: pc.list_value_length(column) for name, column in vectors.items() if is_numeric(column.type)}
+    modes = {name: pc.mode(each.filter(pc.greater(each, 0))) for name, each in lengths.items()}
+    return encode_schema(batch.schema), tuple(
+        (name, mode[0]["mode"].as_py()) for name, mode in modes.items() if len(mode)
+    )
+
+
+def _leaves(names: Iterable[str], columns: Iterable[pa.Array]) -> Iterator[tuple[str, pa.Array]]:
+    for name, column in zip(names, columns, strict=True):
+        if pa.types.is_struct(column.type):
+            yield from _leaves((f"{name}.{field}" for field in column.type.names), column.flatten())
+        else:
+            yield name, column
+
+
+class _GatherUntyped(_Gather):
+    """Gives each batch of rows the columns and types of all the rows."""
+
+    def start_bundle(self) -> None:
+        super().start_bundle()
+        self._conform: Conformer | None = None
+
+    def process(self, batch: pa.RecordBatch, shapes: list[Any]) -> None:  # type: ignore[override]
+        if self._conform is None:
+            schemas = list(map(decode_schema, sorted({schema for schema, _ in shapes})))
+            groups = [(schema, [AllRows("some rows")]) for schema in schemas]
+            widest = [widest_row(schema) or [] for schema in schemas]
+            self._conform = Conformer(joint_schema(groups, widest, self._hints, lambda *_: True), InputOptions(), {})
+            self._widths = dict(sorted(width for _, widths in shapes for width in widths))
+        batch = conform_batch(self._conform(Batch(batch)).data, self._hints, self._widths, self._config.bfloat16)
+        self._add(with_missing_vectors(batch, vector_features(batch.schema, self._hints)))
 
 
 def _check_same_features(one: TableSpec, other: TableSpec) -> None:
@@ -125,7 +175,7 @@ def _fit(_: None, specs: list[str], parts: Iterable[tuple[str, Summary]]) -> Fit
 
 
 class Quantize(beam.PTransform):
-    """From Arrow batches to record batches with the column `packed` in place of the features.
+    """From rows or batches to Arrow record batches with the column `packed` in place of the features.
 
     `fit` is the output of `FitQuantizer`, a `Fit`, or the folder of an earlier output. Rows keep their order within
     a batch. Other columns pass through, or only those in `keep`, or all but those in `drop`.
@@ -147,7 +197,7 @@ class Quantize(beam.PTransform):
             fit = beam.pvalue.AsSingleton(fit)
         elif isinstance(fit, str | os.PathLike):
             fit = load_fit(fit)
-        return batches | "Pack" >> beam.ParDo(_Pack(self._roles), fit)
+        return batches | "Batch" >> beam.ParDo(ToBatches()) | "Pack" >> beam.ParDo(_Pack(self._roles), fit)
 
 
 class _Pack(beam.DoFn):
@@ -157,10 +207,13 @@ class _Pack(beam.DoFn):
     def start_bundle(self) -> None:
         self._schema: pa.Schema | None = None
 
-    def process(self, element: pa.RecordBatch | pa.Table, fit: Fit) -> Iterator[pa.RecordBatch]:
-        for given in _record_batches(element):
-            batch = conform_batch(given, self._roles.hints(fit.fit_options, fit), fit.layout.widths)
-            if self._schema is None or not batch.schema.equals(self._schema):
-                spec = resolve(batch.schema, self._roles, fit.fit_options, lambda _: (), fit)
-                self._schema, self._parser, self._columns = batch.schema, RowParser(spec, fit), ShardColumns(spec, fit)
-            yield self._columns.batch(self._parser.parse(batch)[0])
+    def process(self, given: pa.RecordBatch, fit: Fit) -> Iterator[pa.RecordBatch]:
+        hints = self._roles.hints(fit.fit_options, fit)
+        batch = conform_batch(given, hints, fit.layout.widths)
+        if widest_row(given.schema) is not None:
+            batch = Conformer(with_absent_keys(batch.schema, hints), InputOptions(), {})(Batch(batch)).data
+            batch = with_missing_vectors(batch, vector_features(batch.schema, hints))
+        if self._schema is None or not batch.schema.equals(self._schema):
+            spec = resolve(batch.schema, self._roles, fit.fit_options, lambda _: (), fit)
+            self._schema, self._parser, self._columns = batch.schema, RowParser(spec, fit), ShardColumns(spec, fit)
+        yield self._columns.batch(self._parser.parse(batch)[0])

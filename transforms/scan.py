@@ -21,7 +21,7 @@ class ScanUnit(UnitDoFn):
 
     def work(self, plan: Plan, unit: int) -> Iterator[Any]:
         index = plan.units[unit].table
-        if index not in self._tables:
+        if index not in self._tables or plan.tables[index].reuses_fit:
             return
         counted, statistics = scan_unit(plan, unit, index in self._sampled, count)
         count("rows_counted", counted.read)

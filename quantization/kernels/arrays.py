@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import BadValueError, ConfigError, did_you_mean
+from .frames import as_numpy, frame_blocks, is_hugging_face
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -50,6 +51,8 @@ def select_columns(x: Any, name_lists: Sequence[Sequence[str]]) -> Any:
             if len(labels) < len(present):
                 raise ConfigError("the frame has columns of the same name. Rename all but one.")
             selected = [labels[name] for name in names]
+            if is_hugging_face(x):
+                return x.select_columns(selected)
             return x.select(selected) if hasattr(x, "column_names") else x[selected]
     for names in name_lists:
         if labels.keys() & set(names):
@@ -63,6 +66,10 @@ def select_columns(x: Any, name_lists: Sequence[Sequence[str]]) -> Any:
 
 def float_matrix(x: Any, width: int | None = None) -> np.ndarray:
     """Validate and convert numbers `[rows, width]` to float32. Masked entries become NaN."""
+    if type(x) is not np.ndarray:
+        x = np.column_stack(list(blocks.values())) if (blocks := frame_blocks(x)) else as_numpy(x)
+    elif x.dtype.kind == "V":  # As ml_dtypes' bfloat16 is.
+        x = as_numpy(x)
     values = np.ma.filled(x.astype(np.float64), np.nan) if isinstance(x, np.ma.MaskedArray) else np.asarray(x)
     if values.ndim != 2 or width not in (None, values.shape[1]):
         raise ConfigError(f"expected a matrix of shape [rows, {width or 'features'}], got {list(values.shape)}")

@@ -63,6 +63,12 @@ def commit(plan: Plan, receipts: Sequence[Receipt], parts: Parts) -> Manifest:
     return latest
 
 
+def is_committed(plan: Plan) -> bool:
+    """Whether the output's manifest lists this job's work."""
+    latest = _parse(plan.folder.read(MANIFEST))
+    return latest is not None and plan.job in map(job_of, latest.listed_paths())
+
+
 def _parse(content: bytes | None) -> Manifest | None:
     try:
         return None if content is None else Manifest.parse(content, MANIFEST)

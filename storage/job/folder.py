@@ -48,6 +48,9 @@ class JobFile(Enum):
     SUBMISSION = "dataflow.json"
     STOP_MARKER = "cancelled-{token}"
     SPILL = "spill/{attempt}{token}.npz"
+    STAGED_ROWS = "staged/{attempt}{token}.arrow"
+    STAGED_REJECTS = "staged/{attempt}{token}.rejects"
+    STAGED_SUMMARIES = "staged/{attempt}{token}.npz"
     FITTED = "{table}/fitted.json"
     SAMPLE_FITTED = "{table}/sample-fitted.json"
     FIT = "{table}/fit-{attempt}/fit.json"
@@ -189,8 +192,14 @@ class JobFolder:
         """Whether the file must stay for as long as the manifest lists any of the job's."""
         return bool(_name_patterns()[0].fullmatch(relative.removeprefix(f"{self.root}/")))
 
+    def is_staged(self, relative: str) -> bool:
+        """Whether the file belongs to the rows that `pack` or `WritePacked` has staged."""
+        return relative.startswith(f"{self.root}/staged/") and self.is_job_file(relative)
+
     def may_hold_input_rows(self, relative: str) -> bool:
-        """Whether the file holds rejected rows, or statistics: a row sample, extremes or the mean of a small class."""
+        """Whether the file holds staged or rejected rows, or statistics, such as a row sample or a class's mean."""
+        if self.is_staged(relative):
+            return True
         endings = (".npz", ".rejects", "/rejects.jsonl", "/statistics.pb", "/class_means.arrow")
         is_fit = PurePosixPath(relative).name == PurePosixPath(JobFile.FIT_ARRAYS.value).name
         return relative.endswith(endings) and not is_fit and self.is_job_file(relative)

@@ -13,7 +13,7 @@ from ..filesystems import files
 from ..output.gates import Limits
 from ..output.quality import Baseline
 from ..output.run_input import RunInput
-from ..sources import Piece
+from ..sources import Piece, Source
 from .folder import JobFolder
 
 Span = tuple[int, int, int, int, int | None]
@@ -36,6 +36,15 @@ class TablePlan(RunInput):
     sparse_baseline: Baseline | None = None
     notes: list[str] = Field(default_factory=list)
     """Warnings for the user."""
+
+    @property
+    def reuses_fit(self) -> bool:
+        """Whether the table has no pass 1."""
+        return self.baseline is not None
+
+    def attach(self, source: Source[Any]) -> None:
+        """Read from this source, whose rows are in this process's memory and so not in the plan."""
+        vars(self)["source"] = source
 
     def piece(self, span: Span) -> Piece[Any]:
         """The piece of the table's source that `span` stands for."""

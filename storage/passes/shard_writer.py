@@ -29,6 +29,11 @@ class RejectWriter:
         self._path, self._stack = path, stack
         self._sink: BinaryIO | None = None
 
+    @property
+    def is_used(self) -> bool:
+        """Whether there is a file."""
+        return self._sink is not None
+
     def add(self, place: Callable[[], str], problem: BadValueError, row: pa.RecordBatch) -> None:
         """Write one row's place, problem and values."""
         values = {name: _as_json(column[0]) for name, column in zip(row.schema.names, row.columns, strict=True)}
@@ -123,6 +128,6 @@ class ShardWriter(ExitStack):
                 arrow_bytes=self._arrow_bytes,
                 first_id=self._ids.first,
             ),
-            rejects=self._name(JobFile.UNIT_REJECTS) if rejected else None,
+            rejects=self._name(JobFile.UNIT_REJECTS) if self.rejects.is_used else None,
             summaries=self._name(JobFile.UNIT_SUMMARIES),
         )

@@ -1,7 +1,6 @@
 """Pass 2: pack each unit into a shard. Under `--fit-rows`, pass 1 may have done that already."""
 
 from collections.abc import Callable
-from typing import cast
 
 from ...quantization.quality.damage import Damage
 from ...quantization.scheme import scheme_names
@@ -10,10 +9,12 @@ from ...quantization.statistics.table import Statistics
 from ..filesystems import files
 from ..job.folder import JobFile, Receipt
 from ..job.plan import Plan
+from ..sources.chunks.staged import StagedSource
 from ..table.fit import Fit
 from ..table.packing import Rows, TableCollector, TableMeter, damage_parts
 from ..table.roles import TableSpec
 from . import progress
+from .join import join_packed
 from .reading import UnitReader
 from .shard_writer import ShardWriter
 
@@ -48,7 +49,8 @@ def write_unit(plan: Plan, unit: int, count: Count = count_nothing) -> tuple[Rec
 
 def count_clipped(statistics: Statistics, count: Count) -> None:
     """Add the values that these statistics show as clipped to the job's counter."""
-    count("values_clipped", int(cast(Damage, statistics.parts["damage"]).clipped.sum()))
+    if isinstance(damage := statistics.parts.get("damage"), Damage):
+        count("values_clipped", int(damage.clipped.sum()))
 
 
 def pack_unit(
@@ -65,7 +67,11 @@ def pack_unit(
             count("units_resumed", 1)
             progress.report(plan.job, 1 if sample else 2, plan.units[unit].weight)
             return receipt, statistics
-    receipt, statistics = _pack(plan, unit, fit, gather, sample)
+    source = plan.tables[plan.units[unit].table].source
+    if isinstance(source, StagedSource) and source.fit_ids != {None}:
+        receipt, statistics = join_packed(plan, unit, fit, source)
+    else:
+        receipt, statistics = _pack(plan, unit, fit, gather, sample)
     folder.write_statistics(receipt.summaries, statistics)
     folder.write(_receipt_name(plan, unit, fit), receipt.model_dump_json().encode())
     return receipt, statistics

@@ -1,42 +1,42 @@
 """Before the job: pin the input, settle each table's columns, and save the plan."""
 
 import json
-import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
 from ...quantization.base.options import FitOptions
-from ...quantization.errors import ConfigError, DataError, FeatpackError, error_for, listing
-from ..errors import FormatVersionError, ManifestError
+from ...quantization.errors import ConfigError, DataError, listing
 from ..filesystems import files
 from ..job.commit import no_rows
-from ..job.folder import JOB_DIGITS, Fitted, JobFile, JobFolder
+from ..job.folder import JOB_DIGITS, Fitted, JobFile, JobFolder, removed
 from ..job.plan import Plan, TablePlan, Unit, parse_plan
 from ..job.publish import publish
-from ..output.folder import Output, OutputTable
+from ..output.folder import Output
 from ..output.gates import limits_by_feature
 from ..output.gigl import Sample, has_gigl_layout, loader_warnings
 from ..output.manifest import MANIFEST, Manifest, fit_arrays_path
-from ..output.shards import shard_format
-from ..sources import InputOptions, Piece, Roles, Source, Survey, open_source
+from ..sources import InputOptions, Piece, Source, Survey, open_source
+from ..sources.chunks.memory import MemorySource
 from ..sources.options import Patterns
 from ..sources.reshape import bfloat16_patterns
-from ..table.roles import TableSpec, resolve, unread_vector_note
+from ..table.roles import TableSpec, unread_vector_note
 from .config import JobConfig, TableConfig
 from .partition import plan_units
-from .reuse import ReusedFit, conform, inherit, reused_fit
+from .reuse import ReusedFit
 from .sample import add_sample
+from .setup import TableSetup, naming, occupied, open_base, set_up_table
 
 _SAMPLED_ROWS = 2**20
 # Increment this when a plan's meaning changes, so that a job begun by older code starts afresh.
 _PLAN_REVISION = 4
+
+SourceMaker = Callable[[InputOptions], Source[Any]]
 
 
 @dataclass
@@ -54,40 +54,37 @@ class Job:
 
 
 @dataclass
-class _Table:
-    name: str
-    requested: TableConfig
-    config: TableConfig
-    """`requested`, with what an appended run inherits."""
+class _Table(TableSetup):
     source: Source[Any]
     """The rows to pack: for an append, only the new ones."""
-    existing: OutputTable | None
-    reused: ReusedFit | None
     other_runs: dict[str, Source[Any]]
-    """The input of the existing table's runs by their names, without the run that this job replaces."""
+    """The input of the existing table's runs from this kind of source, without the run that this job replaces."""
 
 
-def prepare(config: JobConfig, workers: int, pack: bool, collect: FitOptions | None = None) -> Job | Manifest:
+def prepare(
+    config: JobConfig,
+    workers: int,
+    pack: bool,
+    collect: FitOptions | None = None,
+    *,
+    sources: Mapping[str, SourceMaker] | None = None,
+    name: str | None = None,
+) -> Job | Manifest:
     """Plan a job and save the plan. Returns the manifest instead if the output already holds the job's result.
 
     Without `pack` the job only fits. `collect` names a scheme whose statistics pass 1 gathers in place of the table's.
+    `sources` take the place of the tables' `input`. `name` is that of a job which has staged rows in its folder.
     Raises `ConfigError` or `DataError`, before anything is written.
     """
-    if platform.system() == "Windows":
-        raise ConfigError("featpack does not run on Windows. It supports Linux, so use WSL 2 or a container.")
-    if config.output is None:
-        raise ConfigError("--output is required.")
     if config.append and not pack:
         raise ConfigError("--append needs rows to pack: use `featpack run`.")
-    output = files.absolute(config.output)
-    if files.is_file(output):
-        raise ConfigError(f"--output {config.output} is a file, not a folder.")
-    current = files.read_if_present(f"{output}/{MANIFEST}")
-    base = _open_base(output, config) if current is not None else None
+    output, current, base = open_base(config)
     if base:
-        current = base.content
         JobFolder(output, base.manifest.job).confirm()
-    tables = [_open_table(name, table, config, base, pack) for name, table in config.table_configs().items()]
+    makers = sources or {}
+    tables = [
+        _open_table(key, table, config, base, pack, makers.get(key)) for key, table in config.table_configs().items()
+    ]
     request, fitting = _request(config, tables, pack, collect), [_fit_facts(table) for table in tables]
     if config.append:
         tables = [table for table in tables if table.source.fragments]
@@ -95,12 +92,16 @@ def prepare(config: JobConfig, workers: int, pack: bool, collect: FitOptions | N
         publish(output, base.manifest)
         return base.manifest
     if current is not None and not (config.overwrite or config.append):
-        raise ConfigError(_occupied(output, base, request))
+        raise ConfigError(occupied(output, base is None or base.manifest.request == request))
     checksum = None if current is None else files.checksum(current)
-    folder = JobFolder(output, _digest([version("featpack"), _PLAN_REVISION, request, fitting, checksum])[:JOB_DIGITS])
+    folder = JobFolder(
+        output, name or _digest([version("featpack"), _PLAN_REVISION, request, fitting, checksum])[:JOB_DIGITS]
+    )
     # Planned before anything is written, so that a mistake in the options leaves no folder behind.
     planned = None if folder.read(folder.plan) else _plan_tables(tables, workers, config, pack, collect)
     while not folder.enter("running"):
+        if name:
+            raise removed("by `featpack clean`")
         folder = JobFolder(output, _digest(folder.job)[:JOB_DIGITS])
     if folder.read(folder.plan) is None:
         table_plans, units = planned or _plan_tables(tables, workers, config, pack, collect)
@@ -119,68 +120,33 @@ def prepare(config: JobConfig, workers: int, pack: bool, collect: FitOptions | N
         folder.claim(folder.plan, plan)
     if folder.read(folder.result):
         if folder.read(MANIFEST) != current:  # The same job, started twice, has just finished and wants its result.
-            return prepare(config, workers, pack, collect)
+            return prepare(config, workers, pack, collect, sources=sources, name=name)
         folder.delete(folder.result)
     content = files.read_bytes(folder.path(folder.plan))
     plan = parse_plan(content)
+    for table_plan, table in zip(plan.tables, tables, strict=True):
+        if isinstance(table.source, MemorySource):
+            table.source.empty_is_missing = cast(MemorySource, table_plan.source).empty_is_missing
+            table_plan.attach(table.source)
     unfitted = [index for index, table in enumerate(tables) if not _install_fit(plan, index, table)]
     return Job(plan, files.checksum(content), unfitted)
 
 
-def _occupied(output: str, base: Output | None, request: str) -> str:
-    if base is None or base.manifest.request == request:
-        return f"{output} already holds an output, which is damaged. Replace it with --overwrite."
-    return (
-        f"{output} already holds an output, made from other input or with other options. "
-        "Replace it with --overwrite, or add to it with --append."
-    )
-
-
-def _open_base(output: str, config: JobConfig) -> Output | None:
-    try:
-        return Output(output)
-    except ManifestError as error:
-        if config.append or (isinstance(error, FormatVersionError) and not config.overwrite):
-            raise
-        return None
-
-
-@contextmanager
-def _naming(table: str, config: JobConfig) -> Iterator[None]:
-    try:
-        yield
-    except FeatpackError as error:
-        if not config.tables:
-            raise
-        raise error_for(error.exit_status, f"tables.{table}: {error}") from None
-
-
-def _open_table(name: str, requested: TableConfig, job: JobConfig, base: Output | None, pack: bool) -> _Table:
-    with _naming(name, job):
-        if not requested.input and (pack or not requested.statistics):
+def _open_table(
+    name: str, requested: TableConfig, job: JobConfig, base: Output | None, pack: bool, make: SourceMaker | None
+) -> _Table:
+    with naming(name, job):
+        if not (requested.input or make) and (pack or not requested.statistics):
             raise ConfigError("--input is required.")
-        if requested.fit and not pack:
-            raise ConfigError("--fit leaves nothing to fit: use `featpack run`.")
-        if requested.statistics and (requested.fit or job.append):
-            raise ConfigError("--statistics makes a new fit, so it cannot go with --fit or --append.")
-        if requested.statistics and requested.input and not pack:
-            raise ConfigError(
-                "--statistics takes the place of --input. To count new rows, fit them first and add that."
-            )
-        existing, config, other_runs = None, requested, {}
-        if base and job.append and (name in base.manifest.tables or not job.tables):
-            existing = base.table(name if job.tables else None)
-            name, config = existing.name, inherit(requested, existing)
-            runs = [run for run in existing.entry.runs if run.name != job.run_name]
-            inputs = files.parallel_map(existing.run_input, runs)
-            other_runs = {run.name: recorded.source for run, recorded in zip(runs, inputs, strict=True)}
-        reused, options = reused_fit(name, config, existing), config.subset(InputOptions)
-        if reused and reused.fit.bfloat16:
-            options = options.replace(bfloat16=list(dict.fromkeys([*config.bfloat16, *reused.fit.bfloat16])))
-        source = open_source(config.input, options, files.absolute(str(job.output)))
+        setup = set_up_table(name, requested, job, base, pack)
+        options, existing, other_runs = setup.input_options, setup.existing, {}
+        source = make(options) if make else open_source(setup.config.input, options, files.absolute(str(job.output)))
         if existing:
-            source = source.without_packed(other_runs, requested.subset(InputOptions), _roles(config, reused, existing))
-        return _Table(name, requested, config, source, existing, reused, other_runs)
+            runs = [run for run in existing.entry.runs if run.name != job.run_name]
+            inputs = zip(runs, files.parallel_map(existing.run_input, runs), strict=True)
+            other_runs = {run.name: recorded.source for run, recorded in inputs if recorded.source_kind == source.kind}
+            source = source.without_packed(other_runs, requested.subset(InputOptions), setup.roles)
+        return _Table(**vars(setup), source=source, other_runs=other_runs)
 
 
 def _digest(facts: Any) -> str:
@@ -248,17 +214,17 @@ def _plan_table(
     index: int, table: _Table, workers: int, job: JobConfig, pack: bool, collect: FitOptions | None
 ) -> tuple[TablePlan, list[Unit]]:
     config, reused, source = table.config, table.reused, table.source
-    roles, notes = _roles(config, reused, table.existing), list[str]()
+    roles, notes = table.roles, list[str]()
     roles = replace(roles, inherited=tuple(source.options.model_fields_set - table.requested.model_fields_set))
     if reused and reused.spec and not source.fragments:  # A fit from saved statistics, with no rows to read.
         spec, units, baselines = reused.spec, list[Unit](), None
     else:
-        with _naming(table.name, job):
+        with naming(table.name, job):
             survey = source.survey(roles)
             if all(piece.rows == 0 for piece in survey.pieces):
                 raise no_rows(source)
             sample = partial(_sample, source, survey.pieces)
-            spec = _resolve_columns(table, survey, sample)
+            spec = table.resolve_columns(survey, sample, source.options)
             spec.needs_sample = not pack and config.max_error is not None
             notes += survey.notes + source.check_duplicates(survey, {} if job.allow_duplicates else table.other_runs)
             notes += [*_vector_warnings(survey, spec, reused), *_option_warnings(table, spec, sample)]
@@ -266,7 +232,7 @@ def _plan_table(
             if config.fit_rows and pack and not reused:  # Otherwise the input is read only once as it is.
                 add_sample(units, source, survey.pieces, spec.layout.width, config.fit_rows, workers)
         baselines = reused.quality.baselines() if reused else None
-    with _naming(table.name, job):
+    with naming(table.name, job):
         for option, limits in (("--max-clipped", config.max_clipped), ("--max-error", config.max_error)):
             limits_by_feature(option, limits, spec.layout, spec.sparse)  # A misspelt name must not cost a job.
     plan = TablePlan(
@@ -292,16 +258,6 @@ def _plan_table(
     return plan, units
 
 
-def _resolve_columns(table: _Table, survey: Survey[Any], sample: Sample) -> TableSpec:
-    config, fit = table.config, table.reused.fit if table.reused else None
-    options = fit.fit_options if fit else config.subset(FitOptions)
-    spec = resolve(survey.schema, config, options, sample, fit, table.source.options, survey.unread_vectors)
-    if fit and table.existing:
-        spec = conform(spec, fit, table.existing)
-    shard_format(config.format).check(pa.schema([spec.input_schema.field(name) for name in spec.passed]))
-    return spec
-
-
 def _vector_warnings(survey: Survey[Any], spec: TableSpec, reused: ReusedFit | None) -> Iterator[str]:
     features = [*spec.layout.spans, *(name for name, problem in survey.unread_vectors.items() if not problem)]
     for name, problem in survey.unread_vectors.items():
@@ -317,11 +273,6 @@ def _option_warnings(table: _Table, spec: TableSpec, sample: Sample) -> Iterator
     scheme = table.reused.fit.codec.scheme if table.reused else spec.fit_options.scheme
     if has_gigl_layout(scheme, table.config.format):
         yield from loader_warnings(spec, table.config.format, sample)
-
-
-def _roles(config: TableConfig, reused: ReusedFit | None, existing: OutputTable | None) -> Roles:
-    stored = existing.entry.shard_schema if existing and existing.entry.runs else None
-    return replace(config.hints(config, reused.fit if reused else None), stored=stored)
 
 
 def _sample(source: Source[Any], pieces: list[Piece[Any]], field: pa.Field) -> Iterator[pa.Array]:

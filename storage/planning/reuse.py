@@ -223,7 +223,7 @@ def inherit(config: TableConfig, existing: OutputTable) -> TableConfig:
             )
     last = existing.run_input(entry.runs[-1])
     # An earlier run's id and label files would give the new rows the old rows' ids and labels.
-    carried: dict[str, Any] = last.input_options.without(*SIDE_FILE_OPTIONS).to_plain()
+    carried: dict[str, Any] = last.input_options.without(*SIDE_FILE_OPTIONS, "snapshot").to_plain()
     if config.no_header or config.has_header:
         carried = {key: value for key, value in carried.items() if key not in ("no_header", "has_header")}
     if carried.get("input_format") == "binary":  # --width implies it, and lets a file with a header be recognised.

@@ -69,7 +69,9 @@ def check_distinct(names: Sequence[str], place: str) -> None:
         raise DataError(f"{place} has duplicate column names: {repeated}. Rename or remove one of each.")
 
 
-def absence_notes(groups: Iterable[tuple[Collection[str], list[AnyFragment]]]) -> list[str]:
+def absence_notes(
+    groups: Iterable[tuple[Collection[str], list[AnyFragment]]], one: str = "file", many: str = "files"
+) -> list[str]:
     """Warnings of the columns that some files lack. Each group is some names and the files that have just those."""
     groups = [(dict.fromkeys(names), members) for names, members in groups]
     total = sum(len(members) for _, members in groups)
@@ -81,8 +83,8 @@ def absence_notes(groups: Iterable[tuple[Collection[str], list[AnyFragment]]]) -
         return []
     first = next(members[0] for names, members in groups if partial[0] not in names)
     return [
-        f"Not every file has the column{'s' * (len(partial) > 1)} {listing(map(repr, partial))}: "
-        f"{partial[0]!r} was not found in {total - counts[partial[0]]:,} of {total:,} files, such as {first.path}. "
+        f"Not every {one} has the column{'s' * (len(partial) > 1)} {listing(map(repr, partial))}: "
+        f"{partial[0]!r} was not found in {total - counts[partial[0]]:,} of {total:,} {many}, such as {first.path}. "
         "Where absent, it is null."
     ]
 
@@ -117,7 +119,7 @@ def _joint_type(name: str, owners: dict[pa.DataType, AnyFragment], roles: Roles)
             other = next((k for k in owners if common_type(k, kind, feature) is None), next(iter(owners)))
             raise DataError(
                 f"the column {name!r} holds {other} in {owners[other].path}, but {kind} in {file.path}. "
-                "Write the files with one type, or leave the column out with --drop."
+                "Give it one type, or leave the column out with --drop."
             )
         joint = joint if wider is None else wider
     return joint

@@ -49,7 +49,8 @@ def test_quantize_takes_an_earlier_output(tmp_path, job):
     [
         ([], "no rows to fit"),
         ([pa.table({"a": [0.0, 1e39]})], "row 1, column 'a'"),
-        ([np.zeros(3)], "RecordBatch"),
+        ([np.zeros(3)], "one row or one feature"),
+        ([(1.0, 2.0)], "names no columns"),
     ],
 )
 def test_bad_elements_are_explained(elements, message):

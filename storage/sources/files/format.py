@@ -76,7 +76,7 @@ class TypedFormat(InputFormat):
 
         found, groups = FormatSurvey(), dict[bytes, tuple[pa.Schema, list[InputFile]]]()
         for file, (schema, pieces) in each_file(inputs, probe):
-            file.details.index, schema = _stated_index(schema), schema.remove_metadata()
+            file.details.index, schema = stated_index(schema), schema.remove_metadata()
             groups.setdefault(schema.serialize().to_pybytes(), (schema, []))[1].append(file)
             found.pieces += pieces
         found.schemas = list(groups.values())
@@ -90,7 +90,7 @@ def _decode_names(fields: Iterable[pa.Field]) -> None:
         _decode_names(map(column.type.field, range(column.type.num_fields)))
 
 
-def _stated_index(schema: pa.Schema) -> dict[str, IndexRange | None]:
+def stated_index(schema: pa.Schema) -> dict[str, IndexRange | None]:
     """A file's index columns. A range of integers is kept only in the metadata, and the others are stored."""
     index: dict[str, IndexRange | None] = {}
     for entry in index_entries(schema):

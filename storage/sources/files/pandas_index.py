@@ -15,7 +15,7 @@ from .row_numbers import first_row, number_rows
 _Groups = list[tuple[pa.Schema, list[InputFile]]]
 
 
-def _is_unnamed(name: str) -> bool:
+def is_unnamed(name: str) -> bool:
     """pandas and R write an index to CSV as a first column without a name, which is read as `column_0`."""
     return bool(re.fullmatch(r"__index_level_\d+__|column_0", name))
 
@@ -37,8 +37,8 @@ def settle_index(
             return True
         kind = types.get(name) if roles.stored is None else roles.stored_type(name)
         if kind is None:
-            return roles.stored is None and not _is_unnamed(name)
-        if not is_range and _is_unnamed(name):
+            return roles.stored is None and not is_unnamed(name)
+        if not is_range and is_unnamed(name):
             return common_type(simple_type(types[name]), kind, feature=False) is not None
         return not is_range or pa.types.is_integer(kind)
 
@@ -63,7 +63,7 @@ def settle_index(
 
 def absent_index(schema: pa.Schema, roles: Roles) -> list[pa.Field]:
     """The unnamed index columns that the output has and the input lacks. They are appended as nulls."""
-    unnamed = (field for field in roles.stored or () if _is_unnamed(field.name))
+    unnamed = (field for field in roles.stored or () if is_unnamed(field.name))
     return [field for field in unnamed if field.name not in schema.names and field.name not in roles.as_used.names]
 
 

@@ -1,0 +1,85 @@
+"""Other libraries' tensors as NumPy arrays, and their data frames as Arrow, without importing those libraries."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..errors import BadValueError, ConfigError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_FLOATS_THAT_NUMPY_LACKS = ("bfloat16", "float8")
+
+
+def as_numpy(values: Any) -> np.ndarray:
+    """An array or a tensor on any device, in the machine's byte order. bfloat16 and 8-bit floats become float32."""
+    is_narrow = any(name in str(getattr(values, "dtype", "")) for name in _FLOATS_THAT_NUMPY_LACKS)
+    if hasattr(values, "detach"):  # torch's `__array__` refuses a tensor that has a gradient or is on a GPU.
+        values = values.detach().cpu()
+        values = values.float() if is_narrow else values
+    array = np.asanyarray(values)
+    return array.astype(np.float32 if is_narrow else array.dtype.newbyteorder("="), copy=False)
+
+
+def is_hugging_face(data: Any) -> bool:
+    """Whether this is a Hugging Face data set. It has no Arrow interface, and its `data` ignores a shuffle."""
+    return hasattr(data, "with_format") and hasattr(data, "features")
+
+
+def frame_table(frame: Any) -> "pa.Table":
+    """A data frame's columns as an Arrow table, without its index. Raises `ConfigError` if Arrow cannot hold them."""
+    import pyarrow as pa
+
+    try:
+        table = frame.with_format("arrow")[:] if is_hugging_face(frame) else pa.table(frame)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise ConfigError(f"expected a frame of numbers: {error}") from None
+    return table.select(range(len(frame.columns))) if hasattr(frame, "index") else table
+
+
+def frame_blocks(frame: Any) -> dict[str, np.ndarray] | None:
+    """A frame's columns as numbers: `[rows]` for scalars and `[rows, width]` for vectors, with NaN for nulls.
+
+    None if this is not a frame, or is one that NumPy converts by itself.
+    """
+    is_frame = is_hugging_face(frame) or (hasattr(frame, "__arrow_c_stream__") and hasattr(frame, "columns"))
+    if not is_frame or all(
+        isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in getattr(frame, "dtypes", "?")
+    ):
+        return None
+    table = frame_table(frame)
+    if len(set(table.column_names)) < table.num_columns:
+        raise ConfigError("the frame has columns of the same name. Rename all but one.")
+    return {name: _numbers(table[name].combine_chunks(), name) for name in table.column_names} or None
+
+
+def _numbers(array: "pa.Array", name: str) -> np.ndarray:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if isinstance(array, pa.ExtensionArray) and not getattr(array.type, "permutation", None):
+        array = array.storage
+    if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        lengths = pc.list_value_length(array).fill_null(-1).to_numpy()
+        present = np.flatnonzero(lengths >= 0)
+        width = int(np.bincount(lengths[present], minlength=1).argmax())
+        for row in present[lengths[present] != width][:1].tolist():
+            raise BadValueError(row, name, f"the vector has {lengths[row]:,} values, not {width:,}.")
+        if not width:
+            raise ConfigError(f"the vector column {name!r} is null or empty in every row. Leave it out.")
+        values = _numbers(array.flatten(), name).reshape(len(present), -1)
+        if len(present) == len(array):
+            return values
+        padded = np.full((len(array), values.shape[1]), np.nan, values.dtype)
+        padded[present] = values
+        return padded
+    tests = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null)
+    if not any(test(array.type) for test in tests):
+        raise ConfigError(
+            f"expected a matrix of numbers, but the column {name!r} holds {array.type}. Select the features first."
+        )
+    if pa.types.is_decimal(array.type):
+        array = array.cast(pa.string())  # Arrow's direct cast can be a float64 step off.
+    array = array if array.type == pa.float32() else array.cast(pa.float64(), safe=False)
+    return np.asarray(array.to_numpy(zero_copy_only=False))
