@@ -25,6 +25,8 @@ PARTS = {
     "cold_epochs": "cold",
     "disk": "outputs",
     "many_classes": "outputs",
+    "small_pack": "in_memory",
+    "packed_iterator": "in_memory",
     "ten_billion": "paper",
 }
 

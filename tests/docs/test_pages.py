@@ -12,10 +12,12 @@ from support.manual import run_page
 
 # The other guides need a cluster, a bucket or an orchestrator. with_pyg_lib.py runs the pages on graphs.
 GUIDES = [
+    "beam",
     "choose-a-scheme",
     "columns",
     "custom-schemes",
     "gigl",
+    "in-memory",
     "inputs",
     "large-inputs",
     "new-data",
