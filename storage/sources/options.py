@@ -15,12 +15,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from ...quantization.base.options import Names, Options
 
 MATRIX = "x"
-"""The column that holds the matrix of NumPy and headerless binary input."""
+"""The column that holds the matrix of NumPy, safetensors and headerless binary input."""
 SIDE_FILE_OPTIONS = ("id_file", "label_file")
 
 _ALIASES = {"feather": "arrow", "ipc": "arrow", "json": "jsonl", "ndjson": "jsonl", "numpy": "npy", "raw": "binary"}
 VectorFormatName = Literal["fvecs", "ivecs", "bvecs", "fbin", "f16bin", "ibin", "u8bin", "i8bin"]
-FormatName = Literal["parquet", "arrow", "tfrecord", "npy", "npz", "binary", "csv", "tsv", "jsonl", VectorFormatName]
+FormatName = Literal[
+    "parquet", "arrow", "tfrecord", "npy", "npz", "safetensors", "binary", "csv", "tsv", "jsonl", VectorFormatName
+]
 
 
 def _format_name(value: Any) -> Any:
@@ -93,7 +95,7 @@ class InputOptions(Options):
     width: int | None = Field(default=None, ge=1)
     """Headerless binary, and NumPy arrays of one dimension: the values in a row."""
     member: str | None = None
-    """The array of an .npz file that holds the features, if it has several matrices."""
+    """Which to read of several: the matrix of an .npz or .safetensors file, or the table of a featpack output."""
     bfloat16: Names = Field(default_factory=list)
     """Columns whose 16-bit integers or 2-byte values are bfloat16 numbers."""
     id_file: str | None = None

@@ -84,11 +84,11 @@ class FileDetails:
     uncounted: bool = False
     """Arrow stream: its batches were not counted, so it cannot be split."""
     members: dict[str, str] = field(default_factory=dict)
-    """`.npz`: the array that holds each column."""
+    """`.npz` and safetensors: the array that holds each column."""
     flat_length: Annotated[int, Field(exclude=True)] = 0
     """NumPy: the length of its matrix, if that has one dimension. Not stored."""
     unread: Annotated[list[str], Field(exclude=True)] = field(default_factory=list)
-    """`.npz`: its other arrays. Not stored."""
+    """`.npz` and safetensors: its other arrays. Not stored."""
 
 
 @dataclass

@@ -17,6 +17,7 @@ _SUFFIXES = {
     "tfrecord": "tfrecord tfrecords tfrec tfr",
     "npy": "npy",
     "npz": "npz",
+    "safetensors": "safetensors",
     "csv": "csv tsv tab txt vec",
     "jsonl": "jsonl ndjson json",
     **{name: name for name in VECTOR_TYPES},
@@ -34,11 +35,12 @@ _COMPRESSION = {
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
     "bz2": re.compile(rb"BZh[1-9]1AY&SY"),
 }
+_SAFETENSORS = re.compile(rb'(?s)....\0\0\0\0\{\s*["}]')
 _HEAD_BYTES = 64
 _PACKED_SUFFIX = r"\.(gz|gzip|zlib|deflate|zz|zst|bz2)"
 _ROW_FORMATS = ("tfrecord", "csv", "jsonl")
 _OFTEN_NOT_DATA = (".txt", ".json")
-_SAME_READER = {"tsv": "csv", **dict.fromkeys(("npy", "npz", "binary", *VECTOR_TYPES), "numpy")}
+_SAME_READER = {"tsv": "csv", **dict.fromkeys(("npy", "npz", "safetensors", "binary", *VECTOR_TYPES), "numpy")}
 
 
 def named_format(path: str) -> str | None:
@@ -58,6 +60,13 @@ def _is_tfrecord(head: bytes) -> bool:
     from ...tfrecord import starts_with_header
 
     return starts_with_header(head)
+
+
+def _format_by_header(head: bytes, named: str | None) -> str | None:
+    # A TFRecord file starts with a length too, and its checksum may read as the start of JSON.
+    if _SAFETENSORS.match(head) and (named == "safetensors" or not _is_tfrecord(head)):
+        return "safetensors"
+    return next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
 
 
 def _is_text(head: bytes, encoding: str) -> bool:
@@ -85,7 +94,7 @@ def _recognize(file: InputFile, options: InputOptions) -> str:
         return stated
     with file.open() as opened:
         head = opened.read(_HEAD_BYTES)
-        known = next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
+        known = _format_by_header(head, named)
         if stated == "binary":
             if known:
                 raise DataError(
@@ -112,7 +121,7 @@ def _recognize(file: InputFile, options: InputOptions) -> str:
             file.details.compression = codec
             opened.seek(0)
             head = pa.CompressedInputStream(opened, codec).read(32)
-            if not stated and any(head.startswith(magic) for magic in _MAGIC):
+            if not stated and _format_by_header(head, named):
                 raise _compressed_error(codec)
             if _is_tfrecord(head) or not head:
                 return stated or "tfrecord"

@@ -63,7 +63,6 @@ def test_vectors_of_other_lengths_and_compressed_ones(tmp_path):
         (pickle.dumps(X), "pickle"),
         (pickle.dumps(X, 2), "pickle"),
         (b"\x89HDF\r\n\x1a\n" + bytes(56), "HDF5"),
-        (struct.pack("<Q", 8) + b'{"x":{}}' + X.tobytes(), "safetensors"),
         (b"64 8\nthe " + X.tobytes(), "word2vec"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,1 +1,1 @@
-"""Arrays as input: NumPy's files, SciPy's sparse matrices, the ANN benchmarks' vectors and headerless binary."""
+"""Arrays as input: NumPy's files, safetensors, SciPy's sparse matrices, ANN benchmark vectors and headerless binary."""

@@ -16,9 +16,10 @@ from .....quantization.errors import ConfigError, DataError, did_you_mean, listi
 from ....base.batches import MAX_RECORD_BYTES, record_batch
 from ...options import MATRIX, InputOptions, Roles
 from ...source import Batch, Piece
-from ..format import FormatSurvey, TypedFormat
+from ..format import FormatSurvey, TypedFormat, each_file
 from ..input_file import FilePiece, InputFile
 from .dense import Array, headerless_array, npy_array, npz_arrays
+from .safetensors import UnsupportedTensor, safetensors_arrays
 from .sparse import SparseMatrix, join_sparse_parts
 from .vectors import VECTOR_TYPES, vector_file
 
@@ -34,6 +35,8 @@ def _arrays(file: InputFile, options: InputOptions) -> Iterator[Mapping[str, _Me
                 yield {MATRIX: headerless_array(opened, file.size, options)}
             elif file.format in VECTOR_TYPES:
                 yield {MATRIX: vector_file(opened, file.size, file.format, options)}
+            elif file.format == "safetensors":
+                yield safetensors_arrays(opened, file.size)
             elif file.format == "npz" or opened.read_at(2, 0) == b"PK":
                 file.format = "npz"
                 yield join_sparse_parts(npz_arrays(opened, stack))
@@ -52,7 +55,7 @@ def _chosen_members(arrays: Mapping[str, _Member], options: InputOptions, roles:
             raise ConfigError(f"--member: it has no array {options.member!r}.{close} It has {listing(arrays)}.")
         is_named = options.member in roles.as_feature.names or options.member in roles.sparse
         return chosen | {options.member if is_named else MATRIX: options.member}
-    if any(roles.names_feature(name) or name in roles.sparse for name in chosen):
+    if len(chosen) == len(arrays) or any(roles.names_feature(name) or name in roles.sparse for name in chosen):
         return chosen
     others = [name for name in arrays if name not in chosen]
     matrices = [name for name in others if len(arrays[name].shape) > 1]
@@ -65,6 +68,41 @@ def _chosen_members(arrays: Mapping[str, _Member], options: InputOptions, roles:
         choice = listing(matrices or arrays)
         raise ConfigError(f"it holds the arrays {choice}. Name the one with the features with --member.")
     return {MATRIX: (matrices or others)[0]} | chosen
+
+
+def _other_checkpoint_shards(inputs: list[InputFile], options: InputOptions) -> list[InputFile]:
+    """The safetensors files that lack `--member`, if the files are a model's shards, which share no tensor's name.
+
+    Files that do share one are shards of rows. One that lacks the member is then an error, and is not left out.
+    """
+    shards = [file for file in inputs if file.format == "safetensors"]
+    if not options.member or len(shards) < 2:
+        return []
+
+    def tensor_names(file: InputFile) -> set[str]:
+        with _arrays(file, options) as arrays:
+            return set(arrays)
+
+    held = list(each_file(shards, tensor_names))
+    counts = Counter(name for _, names in held for name in names)
+    if max(counts.values()) > 1:
+        return []
+    if options.member not in counts:
+        close = did_you_mean(options.member, counts)
+        raise ConfigError(f"--member: no file has the tensor {options.member!r}.{close} They have {listing(counts)}.")
+    return [file for file, names in held if options.member not in names]
+
+
+def _member_notes(inputs: list[InputFile]) -> list[str]:
+    """Of the arrays that are not read, and of tensors that may be the layers of a model rather than rows."""
+    notes = []
+    if unread := dict.fromkeys(name for file in inputs for name in file.details.unread):
+        notes.append(f"The arrays {listing(unread)} are not read. Name one with --id, --label or --keep.")
+    matrices = {file.details.members.get(MATRIX) for file in inputs if file.format == "safetensors"} - {None}
+    if len(matrices) > 1:
+        names = listing(sorted(map(str, matrices)), 3)
+        notes.append(f"The tensors {names} are read as the rows of one matrix. For only one, name it with --member.")
+    return notes
 
 
 def _is_flat(array: _Member) -> bool:
@@ -132,6 +170,8 @@ def _columns(name: str, values: np.ndarray | pa.Array) -> dict[str, pa.Array]:
 def _fields(name: str, array: _Member) -> list[pa.Field]:
     if isinstance(array, SparseMatrix):
         return [pa.field(name, array.type)]
+    if isinstance(array, UnsupportedTensor):
+        raise DataError(f"its tensor holds {array.type_name}. Save it as bfloat16, float16, float32 or float64.")
     if array.dtype.hasobject:
         raise DataError("it holds pickled Python objects, which featpack never loads. Save an array of numbers.")
     if not array.shape or not 0 < array.row_bytes <= MAX_RECORD_BYTES:
@@ -149,12 +189,14 @@ def _is_compressed(member: _Member) -> bool:
 
 
 class Arrays(TypedFormat):
-    """`.npy`, `.npz`, the benchmarks' vector files and headerless binary."""
+    """`.npy`, `.npz`, safetensors, the benchmarks' vector files and headerless binary."""
 
     def survey(self, inputs: list[InputFile], options: InputOptions, roles: Roles) -> FormatSurvey:
-        found = super().survey(inputs, options, roles)
-        if unread := dict.fromkeys(name for file in inputs for name in file.details.unread):
-            found.notes.append(f"The arrays {listing(unread)} are not read. Name one with --id, --label or --keep.")
+        skipped = dict.fromkeys(file.path for file in _other_checkpoint_shards(inputs, options))
+        found = super().survey([file for file in inputs if file.path not in skipped], options, roles)
+        if skipped:
+            found.notes.append(f"Skipped, as they do not hold {options.member!r}: {listing(skipped, 3)}.")
+        found.notes += _member_notes(inputs)
         if not options.width and roles.stored is None:
             found.notes += _flat_notes(inputs)
         return found
@@ -167,7 +209,7 @@ class Arrays(TypedFormat):
             )
         with _arrays(file, options) as arrays:
             members = {MATRIX: MATRIX}
-            if file.format == "npz":
+            if file.format in ("npz", "safetensors"):
                 members = file.details.members = _chosen_members(arrays, options, roles)
                 file.details.unread = [name for name in arrays if name not in members.values()]
             used = _used(arrays, members, options)
