@@ -20,6 +20,7 @@ from ..output.folder import Output, OutputTable
 from ..output.manifest import Shard
 from ..table.sparse import SparseRows
 from .cache import cached_paths
+from .decoded import RowDecoder
 from .id_keys import as_ids
 from .id_table import IdTable
 from .ids import IdIndex
@@ -62,6 +63,8 @@ class RowStore:
     Local Arrow shards are memory-mapped. Others are first copied to a local cache. The store pickles as a path, and
     does not see rows that were appended after it was opened. Any read raises `ShardError` if it finds a shard absent or
     damaged.
+
+    The store is also an Arrow stream of its decoded rows, which DuckDB, Polars and pandas read. See `to_reader`.
 
     Args:
         output_dir: An output's folder or URL, or an open `Output`.
@@ -278,6 +281,34 @@ class RowStore:
                 selected = batch.select(columns)
                 request_buffers(selected.columns)
                 yield selected if fits else selected.take(np.arange(len(selected)))
+
+    def to_reader(self, columns: Sequence[str] | None = None) -> pa.RecordBatchReader:
+        """Stream all rows in order, decoded a batch at a time. Nothing is mapped, or copied to the cache.
+
+        The id, the label and the kept columns come first, then the features under their names in the input. A scalar is
+        float32, a vector a fixed-size list of it, and a sparse feature a struct of `indices` and `values`. A missing
+        value is null. Of a feature that was also kept, the exact copy is `<name>.original`.
+
+        Args:
+            columns: The names to give, in this order. By default all. Without a dense feature, none is decoded.
+
+        Returns:
+            A reader that can be consumed once.
+
+        Raises:
+            ConfigError: A column is unknown.
+        """
+        decoder = RowDecoder(self.table, self.fit, [columns] if isinstance(columns, str) else columns, nulls=True)
+        batches = decoder.decode(self.table.all_batches(decoder.stored_columns))
+        return pa.RecordBatchReader.from_batches(decoder.schema, batches)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Arrow's PyCapsule interface to `to_reader()`. Each call starts a new stream."""
+        return self.to_reader().__arrow_c_stream__(requested_schema)
+
+    def __arrow_c_schema__(self) -> object:
+        """The stream's schema. Without this, DuckDB would take `schema` for it, which is that of the packed rows."""
+        return self.to_reader().schema.__arrow_c_schema__()
 
     def sparse(self, name: str, rows: Any = None) -> SparseRows:
         """Decode a sparse feature.

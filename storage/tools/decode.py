@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...quantization.errors import ConfigError
+from ..access.decoded import RowDecoder
 from ..base.batches import packed_matrix
 from ..base.columns import for_parquet
 from ..filesystems import files
@@ -38,28 +39,8 @@ def _write_npy(table: OutputTable, fit: Fit, sink: BinaryIO) -> None:
 
 
 def _write_parquet(table: OutputTable, fit: Fit, sink: BinaryIO) -> None:
-    empty = pa.RecordBatch.from_pylist([], table.entry.shard_schema)
-    with pq.ParquetWriter(sink, _decoded(table, fit, empty).schema) as writer:
-        for batch in table.all_batches():
-            writer.write_batch(_decoded(table, fit, batch))
-
-
-def _decoded(table: OutputTable, fit: Fit, batch: pa.RecordBatch) -> pa.RecordBatch:
-    x = fit.codec.decode(packed_matrix(batch, table.entry.packed_column))
-    features: dict[str, pa.Array] = {}
-    for column in fit.layout.columns:
-        values = pa.array(np.ascontiguousarray(x[:, fit.layout.spans[column.name]]).reshape(-1))
-        features[column.name] = pa.FixedSizeListArray.from_arrays(values, column.width) if column.vector else values
-    stored: set[str] = set()
-    for feature in fit.sparse:
-        rows = feature.decode(batch)
-        lists = [pa.LargeListArray.from_arrays(rows.offsets, part) for part in (rows.indices, rows.values)]
-        features[feature.name] = pa.StructArray.from_arrays(lists, ["indices", "values"])
-        stored.update(field.name for field in feature.fields(feature.name))
-    passed = {}
-    for name in (name for name in batch.schema.names if name not in (*stored, table.entry.packed_column)):
-        new = name
-        while new in features or new in passed or (new != name and new in batch.schema.names):
-            new += ".original"  # A feature that was also kept appears twice.
-        passed[new] = batch[name].cast(for_parquet(batch[name].type))
-    return pa.record_batch(passed | features)
+    decoder = RowDecoder(table, fit)
+    schema = pa.schema([f.with_type(for_parquet(f.type)) if f.name in decoder.kept else f for f in decoder.schema])
+    with pq.ParquetWriter(sink, schema) as writer:
+        for batch in decoder.decode(table.all_batches(decoder.stored_columns)):
+            writer.write_batch(batch.cast(schema))
