@@ -172,10 +172,10 @@ class BigQuerySource(Source[PinnedTable]):
         cls, runs: Sequence[Self], roles: Roles, paths: Sequence[str], side_files: Mapping[str, str], output: str
     ) -> list[Self]:
         """Only a run's own session gives the rows in the output's order."""
-        if paths or side_files or not all(isinstance(run, BigQuerySource) for run in runs):
+        if paths or side_files:
             raise ConfigError(
                 f"{output} was packed from BigQuery, whose rows have no order. It can be compared only with its own "
-                "read sessions, if all its runs have one: give --source without a path, or leave --source out."
+                "read sessions: give --source without a path, or leave --source out."
             )
         for run in runs:
             if run.reading and run.is_expired():

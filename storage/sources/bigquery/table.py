@@ -1,7 +1,7 @@
 """Which rows of BigQuery a job reads: a table, a snapshot time and a row restriction."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Self
 
@@ -13,7 +13,7 @@ SCHEME = "bq://"
 _NAME = re.compile(r"((?:[a-z0-9.-]+:)?[a-z0-9-]+)[.:](\w+)\.([\w -]+)")
 
 
-@dataclass(frozen=True)
+@dataclass
 class PinnedTable:
     """A table at one time, and the filter on its rows."""
 
@@ -22,6 +22,11 @@ class PinnedTable:
     name: str
     snapshot: datetime
     where: str | None
+    path: str = field(init=False)
+    """The table's URL."""
+
+    def __post_init__(self) -> None:
+        self.path = f"{SCHEME}{self.project}.{self.dataset}.{self.name}"
 
     @classmethod
     def parse(cls, url: str, options: InputOptions) -> Self:
@@ -29,11 +34,6 @@ class PinnedTable:
         if not (match := _NAME.fullmatch(url.removeprefix(SCHEME))):
             raise ConfigError(f"--input {url}: name a BigQuery table as bq://PROJECT.DATASET.TABLE.")
         return cls(match[1], match[2], match[3], _snapshot_time(options.snapshot), options.where)
-
-    @property
-    def path(self) -> str:
-        """The table's URL."""
-        return f"{SCHEME}{self.project}.{self.dataset}.{self.name}"
 
     @property
     def version(self) -> str:
