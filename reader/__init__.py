@@ -3,6 +3,7 @@
 from .batches import DenseFeature, EdgeIndex, EgoBatch, Feature, FeatureSet, PackedFeature, SparseFeature, SubgraphBatch
 from .dataset import PackedDataset
 from .dequantizer import Dequantizer
+from .embedding import PackedEmbedding, PackedEmbeddingBag
 from .gigl.dataset import GiglDataset
 from .gigl.dequantizer import GiglDequantizer
 from .graphs.collate import EgoCollator, SubgraphCollator
@@ -21,6 +22,8 @@ __all__ = [
     "GiglDataset",
     "GiglDequantizer",
     "PackedDataset",
+    "PackedEmbedding",
+    "PackedEmbeddingBag",
     "PackedFeature",
     "PackedGraph",
     "SparseFeature",

@@ -12,6 +12,13 @@ from support.jobs import mixed_table, pack
 
 METRICS = ["dot", "cosine", "l2"]
 SCANS = [topk, scan_in_torch]
+OPTIONS = [
+    {},
+    {"fill": "mean"},
+    {"fill": 0, "dtype": torch.bfloat16},
+    {"features": ["emb"], "normalize": "standard"},
+    {"features": ["emb[3]", "b", "a"], "normalize": "quantile", "fill": 0, "missing_marks": True},
+]
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -52,10 +59,11 @@ def check(scan, store, queries, k, metric):
 
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("scan", SCANS)
-@pytest.mark.parametrize("options", [{}, {"fill": "mean"}, {"fill": 0, "dtype": torch.bfloat16}], ids=str)
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_equals_searching_the_decoded_rows(output, scan, metric, options):
+    store = FeatureStore(output, **options)
     for k in (1, 10, 590):
-        check(scan, FeatureStore(output, **options), torch.tensor(normal(5, 7)), k, metric)
+        check(scan, store, torch.tensor(normal(5, store.size(1))), k, metric)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
