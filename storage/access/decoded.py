@@ -11,9 +11,9 @@ from ..base.batches import packed_matrix, record_batch
 from ..output.folder import OutputTable
 from ..output.gigl import has_gigl_layout
 from ..table.fit import Fit
+from ..table.packing import batch_rows
 from .shapes import passed_through
 
-_BATCH_VALUES = 2**21
 _SPARSE_TYPE = pa.struct({"indices": pa.large_list(pa.int64()), "values": pa.large_list(pa.float32())})
 
 
@@ -63,8 +63,8 @@ class RowDecoder:
         return list(dict.fromkeys(needed))
 
     def decode(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """The same rows with the columns of `schema`, in batches of at most 8 MiB of dense features."""
-        step = _BATCH_VALUES // max(self._fit.layout.width, 1)
+        """The same rows with the columns of `schema`, in batches of at most 64 MiB of dense features."""
+        step = batch_rows(self._fit.layout.width)
         for batch in batches:
             for start in range(0, len(batch), step):
                 yield self._decoded(batch.slice(start, step))

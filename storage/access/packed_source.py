@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ...quantization.errors import ConfigError, DataError, listing
 from ..base.columns import with_index_columns
-from ..errors import AccessDeniedError
+from ..errors import StoreError, StoreUnavailableError
 from ..filesystems import files
 from ..output.folder import Output, OutputTable
 from ..output.manifest import DEFAULT_TABLE, MANIFEST, Shard
@@ -31,7 +31,9 @@ def output_folder(path: str) -> str | None:
     folder = files.absolute(path).removesuffix(f"/{MANIFEST}")
     try:
         content = files.read_if_present(f"{folder}/{MANIFEST}") if files.is_file(f"{folder}/{MANIFEST}") else None
-    except (AccessDeniedError, ConfigError, OSError):  # Such as rights only to a glob's files, or a table's URL.
+    except StoreUnavailableError:
+        raise
+    except (StoreError, ConfigError, OSError):  # Such as rights only to a glob's files, or a table's URL.
         return None
     return folder if content and b'"featpack_version"' in content else None
 
@@ -224,7 +226,7 @@ class PackedSource(Source[InputShard]):
         return f"{piece.fragment.path}, {row_place(piece.start + row)}"
 
     def without_packed(self, runs: Mapping[str, Self], requested: InputOptions, roles: Roles) -> Self:
-        packed = [(name, shard) for name, run in runs.items() if run.kind == self.kind for shard in run.fragments]
+        packed = [(name, shard) for name, run in runs.items() for shard in run.fragments]
         current = {shard.key for shard in self.fragments}
         for name, shard in packed:
             if (shard.folder, shard.table) in self._tables and shard.key not in current:

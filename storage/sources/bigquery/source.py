@@ -147,9 +147,8 @@ class BigQuerySource(Source[PinnedTable]):
     def row_location(self, piece: Streams, row: int) -> str:
         return f"{self.table.path}, row {row} from the start of stream {piece.start} (counting from 0)"
 
-    def _runs_of_table(self, runs: Mapping[str, Source[Any]]) -> dict[str, PinnedTable]:
-        tables = {name: run.table for name, run in runs.items() if isinstance(run, BigQuerySource)}
-        return {name: table for name, table in tables.items() if table.path == self.table.path}
+    def _runs_of_table(self, runs: Mapping[str, Self]) -> dict[str, PinnedTable]:
+        return {name: run.table for name, run in runs.items() if run.table.path == self.table.path}
 
     def without_packed(self, runs: Mapping[str, Self], requested: InputOptions, roles: Roles) -> Self:
         return replace(self, fragments=[]) if self.table in self._runs_of_table(runs).values() else self

@@ -120,8 +120,8 @@ def test_a_damaged_shard_is_an_error_and_not_the_end_of_the_stream(tmp_path):
 
 
 def test_wide_rows_come_in_small_batches(tmp_path):
-    store = pack(tmp_path, {"emb": vectors(normal(2500, 1024))}, bits=1, format="parquet")
-    assert [len(batch) for batch in store.to_reader()] == [2048, 452]
+    store = pack(tmp_path, {"emb": vectors(normal(5000, 512))}, bits=1, format="parquet")
+    assert [len(batch) for batch in store.to_reader()] == [4096, 904]
 
 
 _QUERY = """
