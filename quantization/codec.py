@@ -73,6 +73,7 @@ class Codec(Plain):
         self.spans = [slice(end - segment.size, end) for segment, end in zip(self.segments, ends, strict=True)]
         self.bytes_per_row: int = ends[-1] if ends else 0
         self._covers_row = [np.array_equal(segment.columns, np.arange(self.width)) for segment in self.segments]
+        self._adjacent_columns = [_as_slice(segment.columns) for segment in self.segments]
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Codec":
@@ -230,14 +231,23 @@ class Codec(Plain):
         """
         if out.shape != (len(addresses), self.width) or out.dtype != np.float32 or not out.flags.c_contiguous:
             raise ValueError(f"cannot decode {len(addresses)} rows into {out.dtype} {out.shape}")
-        for segment, span, covers_row in zip(self.segments, self.spans, self._covers_row, strict=True):
-            if covers_row or isinstance(segment, Mask):
-                segment.decode(addresses + span.start if span.start else addresses, out)
-                continue
-            for rows in self.chunks(len(addresses)):
-                values = np.empty((len(addresses[rows]), len(segment.columns)), np.float32)
-                segment.decode(addresses[rows] + span.start, values)
-                scatter_columns(values, segment.columns, out[rows])
+        if self._covers_row == [True]:
+            start = self.spans[0].start
+            self.segments[0].decode(addresses + start if start else addresses, out)
+            return
+        for rows in self.chunks(len(addresses)):
+            self._decode_chunk(addresses[rows], out[rows])
+
+    def _decode_chunk(self, addresses: np.ndarray, out: np.ndarray) -> None:
+        for segment, span, adjacent in zip(self.segments, self.spans, self._adjacent_columns, strict=True):
+            if isinstance(segment, Mask):
+                segment.decode(addresses + span.start, out)
+            elif adjacent:
+                segment.decode(addresses + span.start, out[:, adjacent])
+            else:
+                values = np.empty((len(addresses), len(segment.columns)), np.float32)
+                segment.decode(addresses + span.start, values)
+                scatter_columns(values, segment.columns, out)
 
     def decode_scattered(self, addresses: np.ndarray, out: np.ndarray) -> None:
         """`decode_at` for rows spread over more memory than the CPU caches hold.
@@ -301,6 +311,11 @@ class Codec(Plain):
                 values = np.where(values, np.nan, out[:, segment.columns])
             out[:, segment.columns] = values
         return out
+
+
+def _as_slice(columns: np.ndarray) -> slice | None:
+    """The columns as a slice, if they count up by one."""
+    return slice(int(columns[0]), int(columns[-1]) + 1) if len(columns) and (np.diff(columns) == 1).all() else None
 
 
 def digest(plain: Mapping[str, Any]) -> str:

@@ -37,6 +37,7 @@ class Affine(Segment):
     """
 
     form = "affine"
+    decodes_strided_rows = True
     bits: int
     zero: np.ndarray
     step: np.ndarray

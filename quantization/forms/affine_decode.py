@@ -24,11 +24,11 @@ from ..kernels.jit import (
 )
 from ..kernels.memory import OUTPUT_AHEAD, touch_bytes
 
-_LINE = 16  # Floats per cache line. LLVM splits such a vector on CPUs with narrower registers.
-_RUN_ROWS, _RUN_BYTES = 128, 2**14  # A run of rows stays in the L1 cache.
+LINE = 16  # Floats per cache line. LLVM splits such a vector on CPUs with narrower registers.
+RUN_ROWS, RUN_BYTES = 128, 2**14  # A run of rows stays in the L1 cache.
 
 
-def _load_codes(builder: Any, source: Any, bits: int, shifts: Any, lanes: int) -> Any:
+def load_codes(builder: Any, source: Any, bits: int, shifts: Any, lanes: int) -> Any:
     """IR for `lanes` codes. Below 8 bits, every lane gets the word that its code is in and shifts the code down."""
     ints = ir.VectorType(I32, lanes)
     if bits == 8:
@@ -57,7 +57,7 @@ def _decode_vectors(
 
         def emit(group: Any, lanes: int, code_shifts: Any, signed: bool) -> None:
             floats = ir.VectorType(F32, lanes)
-            codes = _load_codes(builder, at(source, group, bits.literal_value), bits.literal_value, code_shifts, lanes)
+            codes = load_codes(builder, at(source, group, bits.literal_value), bits.literal_value, code_shifts, lanes)
             if signed:
                 codes = builder.xor(codes, splat(builder, builder.trunc(flip, I32), lanes))
             value = builder.sitofp(codes, floats)
@@ -65,12 +65,12 @@ def _decode_vectors(
                 value = operation(value, load(builder, at(at(parameters, width, 4 * row), group, 4 * LANES), floats))
             store(builder, at(target, group, 4 * LANES), value)
 
-        line_shifts, full_lines = load(builder, shifts, ir.VectorType(I32, _LINE)), builder.udiv(width, I64(_LINE))
+        line_shifts, full_lines = load(builder, shifts, ir.VectorType(I32, LINE)), builder.udiv(width, I64(LINE))
         with builder.if_else(builder.icmp_unsigned("!=", flip, I64(0))) as branches:
             for branch, signed in zip(branches, (True, False), strict=True):
                 with branch, cgutils.for_range(builder, full_lines) as line:
-                    emit_prefetch(builder, at(builder.add(target, I64(OUTPUT_AHEAD)), line.index, 4 * _LINE))
-                    emit(builder.mul(line.index, I64(2)), _LINE, line_shifts, signed)
+                    emit_prefetch(builder, at(builder.add(target, I64(OUTPUT_AHEAD)), line.index, 4 * LINE))
+                    emit(builder.mul(line.index, I64(2)), LINE, line_shifts, signed)
         with builder.if_then(builder.icmp_unsigned("!=", builder.and_(width, I64(LANES)), I64(0))):
             emit(builder.mul(full_lines, I64(2)), LANES, load(builder, shifts, ir.VectorType(I32, LANES)), True)
 
@@ -79,8 +79,8 @@ def _decode_vectors(
 
 def lane_shifts(positions: np.ndarray) -> np.ndarray:
     """The bit offset of each of the first 16 codes in its 32-bit word, given `BitLayout.positions`."""
-    first, _, shift = positions[:, :_LINE]
-    shifts = np.zeros(_LINE, np.int32)
+    first, _, shift = positions[:, :LINE]
+    shifts = np.zeros(LINE, np.int32)
     shifts[: len(first)] = (8 * first + shift - 8) % 32
     return shifts
 
@@ -91,13 +91,13 @@ def decode_rows(
 ) -> None:
     """Load a run of rows into cache, then decode it: a loop that only loads keeps the most page walks in flight."""
     width, params_at, shifts_at = out.shape[1], address_of(parameters), address_of(shifts)
-    step = min(max(_RUN_BYTES // size, 1), _RUN_ROWS)
+    step = min(max(RUN_BYTES // size, 1), RUN_ROWS)
     for start in range(0, len(addresses), step):
         first, stop = np.uint64(start), np.uint64(min(start + step, len(addresses)))
         for i in range(first, stop):
             touch_bytes(addresses[i], size)
         for i in range(first, stop):
-            source, target = addresses[i], address_of(out) + 4 * width * i64(i)
+            source, target = addresses[i], address_of(out) + out.strides[0] * i64(i)
             if bits == 8:
                 _decode_vectors(8, source, target, width, shifts_at, flip, params_at)
             elif bits == 4:

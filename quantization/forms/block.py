@@ -82,6 +82,7 @@ class Block(Segment):
     """Columns stored as blocks in one of `BLOCK_FORMATS`. The last block is padded with zeros."""
 
     form = "block"
+    decodes_strided_rows = True
     format: str
 
     def __post_init__(self) -> None:
@@ -243,7 +244,7 @@ def _decode_blocks(
     width = out.shape[1]
     for i in range(len(addresses)):
         prefetch_row(addresses, i, size)
-        source, row = addresses[i], address_of(out) + 4 * width * i
+        source, row = addresses[i], address_of(out) + out.strides[0] * i
         for start in range(0, width, BLOCK):
             is_full, scale = start + BLOCK <= width, _load_float16(source)
             target = row + 4 * start if is_full else address_of(scratch)

@@ -27,6 +27,8 @@ class Segment(Plain, ABC):
 
     form: ClassVar[str]
     holds_nan: ClassVar[bool] = False
+    decodes_strided_rows: ClassVar[bool] = False
+    """Whether `_decode` can write straight into some adjacent columns of a wider matrix."""
     _forms: ClassVar[Registry] = Registry("form")
 
     columns: np.ndarray
@@ -99,7 +101,10 @@ class Segment(Plain, ABC):
             packed = self._checked_packed(addresses)  # May be a copy, which this variable keeps alive.
             addresses = row_addresses(packed)
         self._check_decoded(len(addresses), out)
-        _write_contiguous(self._decode, addresses, out)
+        if self.decodes_strided_rows and out.strides[1] == out.itemsize:
+            self._decode(addresses, out)
+        else:
+            _write_contiguous(self._decode, addresses, out)
 
     def _checked_input(self, x: np.ndarray, out: np.ndarray) -> np.ndarray:
         x = row_major(float_matrix(x, len(self.columns)))

@@ -10,6 +10,8 @@ import numpy as np
 from ..base.serialization import checked_array
 from ..kernels.jit import address_of, byte_at, copy_bytes, kernel
 from ..kernels.memory import prefetch_output, prefetch_row
+from . import table_decode
+from .affine_decode import lane_shifts
 from .bitpack import BitLayout, BitOrder
 from .segment import Segment
 from .thresholds import Thresholds
@@ -33,6 +35,7 @@ class Table(Segment):
     """
 
     form = "table"
+    decodes_strided_rows = True
     bits: np.ndarray
     values: np.ndarray
     thresholds: Thresholds
@@ -105,6 +108,12 @@ class Table(Segment):
         codes = one_byte.reference_unpack(np.arange(256, dtype=np.uint8)[:, None])
         return np.ascontiguousarray(levels[:, np.arange(per_byte), codes])
 
+    @cached_property
+    def _vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        """The shifts and the levels, as `select_rows` takes them."""
+        levels = self.values.reshape(len(self.columns), -1)
+        return lane_shifts(self.layout.positions), table_decode.level_vectors(levels)
+
     def _encode(self, x: np.ndarray, out: np.ndarray) -> None:
         codes = self.layout.blank_codes(len(x))
         if self.marks_missing.any():
@@ -116,7 +125,9 @@ class Table(Segment):
         self.layout.pack(codes, out)
 
     def _decode(self, addresses: np.ndarray, out: np.ndarray) -> None:
-        if self.layout.uniform:
+        if 0 < self.layout.uniform <= table_decode.MAX_BITS:
+            table_decode.select_rows(addresses, self.size, self.layout.uniform, *self._vectors, out)
+        elif self.layout.uniform:
             _decode_bytes(addresses, self.size, self._byte_values, out)
         elif self.size:
             _decode_stream(addresses, self.size, self.layout.positions, self.bits, self.starts, self.values, out)
@@ -141,7 +152,7 @@ def _decode_bytes(addresses: np.ndarray, size: int, table: np.ndarray, out: np.n
     full_bytes, step = width // per_byte, 256 * (len(table) > 1)
     for i in range(len(addresses)):
         prefetch_row(addresses, i, size)
-        source, target = addresses[i], address_of(out) + 4 * width * i
+        source, target = addresses[i], address_of(out) + out.strides[0] * i
         prefetch_output(target, 4 * width)
         if per_byte == 1:
             for k in range(full_bytes):

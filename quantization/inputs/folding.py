@@ -17,6 +17,8 @@ from .view import CodecView, PartialMask, SpacedTable
 
 # A shorter run of adjacent codes is not worth a segment, and so a pass over the rows, of its own.
 _MIN_RUN = 32
+# A table of up to 4 bits is almost as fast as an affine map, so beside one it takes a longer run.
+_MIN_RUN_BESIDE_TABLE = 256
 
 # A segment, and its first byte within the one that it was made from.
 _Placed = Iterator[tuple[int, Segment]]
@@ -52,7 +54,7 @@ class _Folder:
     def __init__(self, width: int, features: np.ndarray, normalization: Normalization) -> None:
         self._targets = np.full(width, -1)
         self._targets[features] = np.arange(len(features))
-        self._normalization, self._levels = normalization, dict[Segment, list[np.ndarray]]()
+        self._normalization = normalization
         self.width, self.remains = len(features), np.ones(len(features), bool)
 
     def rewrite(self, segment: Segment) -> _Placed:
@@ -81,20 +83,23 @@ class _Folder:
         """Long runs that start on a byte keep their fast kernel. All other codes go into one table."""
         rest, layout = targets >= 0, segment.layout
         self.remains[targets[rest]] = False
-        keeps_form = rest & ~self._normalization.is_ranked[targets] if isinstance(segment, Affine) else rest
-        if isinstance(segment, Affine) and not keeps_form.all():
-            yield from self._split(segment, targets, keeps_form, rest)
+        is_ranked = rest & self._normalization.is_ranked[targets]
+        if isinstance(segment, Affine) and is_ranked.any():
+            shortest = _MIN_RUN if segment.bits > 4 else _MIN_RUN_BESIDE_TABLE
+            yield from self._split(segment, targets, _runs(rest & ~is_ranked), shortest, rest)
         if layout.uniform:
-            yield from self._split(segment, targets, rest.copy(), rest)
+            yield from self._split(segment, targets, _runs(rest), _MIN_RUN, rest)
         if rest.any():
             yield self._table(segment, targets, np.flatnonzero(rest))
 
-    def _split(self, segment: Affine | Table, targets: np.ndarray, usable: np.ndarray, rest: np.ndarray) -> _Placed:
-        """Make a segment of each long run of `usable` columns, and clear those in `rest`."""
+    def _split(
+        self, segment: Affine | Table, targets: np.ndarray, runs: list[list[int]], shortest: int, rest: np.ndarray
+    ) -> _Placed:
+        """Make a segment of each run that is long enough or is all that is left, and clear its columns in `rest`."""
         per_byte = 8 // segment.layout.uniform
-        for first, stop in _runs(usable):
+        for first, stop in runs:
             start = first + -first % per_byte
-            if stop - start < _MIN_RUN and not (start == first and stop - start == rest.sum()):
+            if stop - start < shortest and not (start == first and stop - start == rest.sum()):
                 continue
             rest[start:stop], run = False, np.arange(start, stop)
             if isinstance(segment, Affine) and not self._normalization.is_ranked[targets[run]].any():
@@ -110,19 +115,23 @@ class _Folder:
         return replace(segment, columns=targets[kept], zero=zero, step=step, offset=offset, thresholds=rule)
 
     def _table(self, segment: Affine | Table, targets: np.ndarray, kept: np.ndarray) -> tuple[int, Table]:
-        if segment not in self._levels:
-            self._levels[segment] = segment.levels()
-        all_bits, all_levels = segment.layout.bits, self._levels[segment]
-        bits, ends = all_bits[kept], np.cumsum(all_bits)[kept]
+        bits, ends = segment.layout.bits[kept], np.cumsum(segment.layout.bits)[kept]
         offset = int(ends[0] - bits[0]) // 8
         skips = ends - bits - np.r_[8 * offset, ends[:-1]]
-        # A column of fewer bits than the widest is padded, so that one call normalizes all levels.
-        used = np.arange(1 << bits.max()) < (1 << bits)[:, None]
-        levels = np.zeros(used.shape, np.float32)
-        levels[used] = np.concatenate([all_levels[j] for j in kept])
-        values = self._normalization.take(targets[kept])(levels.T).T[used]
-        arguments = targets[kept], bits, values, _unused_rule(bits), segment.order
+        arguments = targets[kept], bits, self._levels(segment, targets, kept), _unused_rule(bits), segment.order
         return offset, SpacedTable(*arguments, skips=skips) if skips.any() else Table(*arguments)
+
+    def _levels(self, segment: Affine | Table, targets: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """The normalized levels of these columns, concatenated."""
+        normalization = self._normalization.take(targets[kept])
+        if isinstance(
+            segment, Affine
+        ):  # Rounds as a folded affine map does, so that no value depends on the selection.
+            levels = np.transpose(self._affine(segment, targets, kept).levels())
+            return normalization.only(normalization.is_ranked)(levels).T.reshape(-1)
+        sizes = 1 << segment.bits[kept]
+        codes = np.arange(sizes.max())[:, None]
+        return normalization(segment.values[segment.starts[kept] + codes % sizes]).T[(codes < sizes).T]
 
     def _rotated(self, segment: Rotated, targets: np.ndarray) -> Rotated:
         """All axes are read, but only the selected columns of the basis are multiplied."""

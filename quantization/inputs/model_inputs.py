@@ -12,12 +12,14 @@ from ..base.layout import Column
 from ..base.serialization import Plain, checked_array
 from ..codec import Codec, DecodeAt
 from ..errors import ConfigError
+from ..forms import Segment, Table
 from ..kernels.arrays import check_out
 from ..kernels.jit import kernel
 from .folding import fold
 from .normalization import Normalization
 
 _CHUNK_VALUES, _MIN_CHUNK_ROWS = 2**17, 256
+_FINITE_FORMS = ("affine", "rotated")
 
 
 def column_shape(column: Column) -> tuple[int, ...]:
@@ -81,6 +83,7 @@ class ModelInputs(Plain):
         self.filler = None if self.fill is None else self.normalization(self.fill[None])[0]
         self.folded, self.remaining = fold(self.codec, self.features, self.normalization)
         self.is_folded = self.remaining.is_identity and self.folded.width == count == self.width
+        self._fills = self.fill is not None and any(map(_may_give_nan, self.folded.segments))
 
     @classmethod
     def of_codec(cls, codec: Codec, fill: Any = None) -> "ModelInputs":
@@ -157,7 +160,7 @@ class ModelInputs(Plain):
         self._decode(self.folded.decode_scattered, addresses, out)
 
     def _decode(self, decode: DecodeAt, addresses: np.ndarray, out: np.ndarray) -> None:
-        if self.is_folded and self.filler is None:
+        if self.is_folded and not self._fills:
             decode(addresses, out)
             return
         check_out(out, (len(addresses), self.width), np.float32)
@@ -171,8 +174,12 @@ class ModelInputs(Plain):
             self.remaining.apply(values)
             if scratch is not None:
                 _copy_and_mark(values, self.marked, rows)
-            if self.filler is not None:
+            if self._fills:
                 _fill(rows, self.filler)
+
+
+def _may_give_nan(segment: Segment) -> bool:
+    return bool(np.isnan(segment.values).any()) if isinstance(segment, Table) else segment.form not in _FINITE_FORMS
 
 
 @kernel

@@ -67,6 +67,10 @@ class Normalization(Plain):
         runs, rises = (np.diff(array, append=array[:, -1:]) for array in (self.knots, self.scores))
         return np.stack([self.knots, np.where(runs > 0, runs, np.float32(1)), self.scores, rises], axis=2)
 
+    @cached_property
+    def _knots_by_rank(self) -> np.ndarray:
+        return np.ascontiguousarray(self.knots.T)
+
     def take(self, features: np.ndarray) -> "Normalization":
         """The normalization of these features, in this order."""
         ranked = np.flatnonzero(self.is_ranked[features])
@@ -93,7 +97,7 @@ class Normalization(Plain):
         if self.is_scaled.any():
             _standardize(values, self.shift, self.scale)
         if len(self.ranked):
-            _interpolate(values, self.ranked, self.knots, self.pieces)
+            _interpolate(values, self.ranked, self._knots_by_rank, self.pieces)
 
 
 @kernel
@@ -105,15 +109,20 @@ def _standardize(values: np.ndarray, shift: np.ndarray, scale: np.ndarray) -> No
 
 @kernel
 def _interpolate(values: np.ndarray, ranked: np.ndarray, knots: np.ndarray, pieces: np.ndarray) -> None:
-    """Counting the knots below a value takes a few vector comparisons, where a search would wait for each load."""
+    """`knots` is `[KNOTS, ranked]`. Counting the knots below each value vectorises across columns, unlike a search."""
+    clamped, at = np.empty(len(ranked), np.float32), np.empty(len(ranked), np.int32)
     for i in range(len(values)):
         for k in range(len(ranked)):
-            j = np.uint64(ranked[k])
-            value = values[i, j]
-            value = knots[k, 0] if value < knots[k, 0] else value  # NaN fails both comparisons, and stays.
-            value = knots[k, KNOTS - 1] if value > knots[k, KNOTS - 1] else value
+            clamped[k] = values[i, np.uint64(ranked[k])]
+        for k in range(len(ranked)):
+            value = clamped[k]
+            value = knots[0, k] if value < knots[0, k] else value  # NaN fails every comparison, and stays.
+            value = knots[KNOTS - 1, k] if value > knots[KNOTS - 1, k] else value
             reached = np.int32(0)
-            for knot in range(knots.shape[1]):
-                reached = np.int32(reached + (value >= knots[k, knot]))
-            at = np.uint64(reached - 1 if reached else 0)
-            values[i, j] = (value - pieces[k, at, 0]) / pieces[k, at, 1] * pieces[k, at, 3] + pieces[k, at, 2]
+            for knot in range(1, KNOTS):
+                reached = np.int32(reached + (value >= knots[knot, k]))
+            clamped[k], at[k] = value, reached
+        for k in range(len(ranked)):
+            piece = np.uint32(at[k])
+            share = (clamped[k] - pieces[k, piece, 0]) / pieces[k, piece, 1]
+            values[i, np.uint64(ranked[k])] = share * pieces[k, piece, 3] + pieces[k, piece, 2]

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -36,6 +37,17 @@ def test_a_selection_alone_keeps_every_bit(name):
     selections = [random_inputs(codec, seed).features for seed in range(10)]
     for features in [*selections, *np.arange(codec.width)[::7, None], np.zeros(0, int)]:
         assert same_bits(selecting(codec, features).decode(packed), codec.decode(packed)[:, features])
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_a_normalized_value_does_not_depend_on_the_selection(name):
+    codec = CODECS[name]()
+    packed, whole = finite_rows(codec, 20), random_inputs(codec, 12)
+    assert whole.width == codec.width
+    for seed in range(10):
+        features = random_inputs(codec, seed).features
+        some = replace(whole, features=features, normalization=whole.normalization.take(features))
+        assert same_bits(some.decode(packed), whole.decode(packed)[:, features])
 
 
 def test_many_chunks_and_any_shape():
