@@ -19,11 +19,13 @@ def _flag(name: str) -> str:
     return "--" + (Config.model_fields[name].title or name).replace("_", "-")
 
 
-def _parse_names(text: str) -> list[str]:
+def parse_names(text: str) -> list[str]:
+    """The names in a flag's comma-separated list."""
     return [word.strip() for word in text.split(",") if word.strip()]
 
 
-def _parse_mapping(text: str) -> Any:
+def parse_mapping(text: str) -> Any:
+    """A flag's value as YAML."""
     try:
         return parse_yaml(text)
     except yaml.YAMLError:
@@ -47,9 +49,9 @@ def add_option_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> N
         elif name in _PATH_LISTS:
             kwargs = {"action": "extend", "nargs": "+", "metavar": "PATH"}
         elif get_origin(field.annotation) is list:
-            kwargs = {"action": "extend", "type": _parse_names, "metavar": "A,B"}
+            kwargs = {"action": "extend", "type": parse_names, "metavar": "A,B"}
         elif get_origin(field.annotation) is dict:
-            kwargs = {"type": _parse_mapping, "metavar": "YAML"}
+            kwargs = {"type": parse_mapping, "metavar": "YAML"}
         help_text = (field.description or "").replace("%", "%%")
         parser.add_argument(_flag(name), dest=name, default=argparse.SUPPRESS, help=help_text, **kwargs)
 

@@ -2,15 +2,16 @@
 
 import copy
 import os
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 
 from ...quantization.errors import ConfigError, did_you_mean, listing
+from ...quantization.inputs import Fill, Marks, Method, Names, Normalize
 from ...storage import Output
 from ...storage.access.edges import edge_rows, endpoint_tables
 from ..store import FeatureStore
-from ..tensors import Fill
 
 EdgeType = tuple[str, str, str]
 
@@ -23,6 +24,9 @@ class PackedGraph:
         dtype: The floating-point type of the features.
         fill: What replaces a missing value: "mean", a number, or None to keep NaN.
         threads: The most threads for one large gather on the CPU.
+        features: A dict of `FeatureStore`'s `features` by table. A table that it leaves out has all of them.
+        normalize: "standard" or "quantile" for every table, or a dict of `FeatureStore`'s `normalize` by table.
+        missing_marks: True for every table, or a dict of `FeatureStore`'s `missing_marks` by table.
 
     Attributes:
         nodes: The `FeatureStore` of each node table, by name.
@@ -30,7 +34,7 @@ class PackedGraph:
 
     Raises:
         ManifestError: The folder is not a complete output.
-        ConfigError: There is no edge table, or one was packed without its nodes.
+        ConfigError: There is no edge table, one was packed without its nodes, or an option is invalid.
     """
 
     def __init__(
@@ -40,10 +44,15 @@ class PackedGraph:
         dtype: torch.dtype = torch.float32,
         fill: Fill = None,
         threads: int = 1,
+        features: Mapping[str, Names] | None = None,
+        normalize: Method | Mapping[str, Normalize] | None = None,
+        missing_marks: bool | Mapping[str, Marks] = False,
     ) -> None:
         output = Output(output_dir)
+        options = _by_table(output, features=features, normalize=normalize, missing_marks=missing_marks)
         stores = {
-            name: FeatureStore(output, name, dtype=dtype, fill=fill, threads=threads) for name in output.manifest.tables
+            name: FeatureStore(output, name, dtype=dtype, fill=fill, threads=threads, **options[name])
+            for name in output.manifest.tables
         }
         self.nodes = {name: stores.pop(name) for name, table in output.manifest.tables.items() if not table.edges}
         self.edges = stores
@@ -104,3 +113,19 @@ class PackedGraph:
         moved.nodes = {name: store.to(device, dtype) for name, store in self.nodes.items()}
         moved.edges = {name: store.to(device, dtype) for name, store in self.edges.items()}
         return moved
+
+
+def _by_table(output: Output, **options: Any) -> dict[str, dict[str, Any]]:
+    """Each table's options. An option is a dict by table, or one value for all tables if it names no column."""
+    tables: dict[str, dict[str, Any]] = {name: {} for name in output.manifest.tables}
+    for option, value in options.items():
+        if not isinstance(value, Mapping):
+            if not (value is None or isinstance(value, str if option == "normalize" else bool)):
+                raise ConfigError(f"a graph's {option} must be a dict by table: {listing(tables)}. It is {value!r}.")
+            value = dict.fromkeys(tables, value)
+        for name, setting in value.items():
+            if name not in tables:
+                hint = did_you_mean(str(name), tables)
+                raise ConfigError(f"{option}: the graph has no table {name!r}.{hint} Its tables are {listing(tables)}.")
+            tables[name][option] = setting
+    return tables

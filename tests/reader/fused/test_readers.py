@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from featpack.reader import Dequantizer, FeatureStore
 from featpack.storage import RowIndexError, RowStore
 from support.codecs import codec_of, random_rows, rotated_codec, scalar_codec, table
 from support.data import normal, same_bits
+from support.model_inputs import CODECS, finite_rows, random_inputs
 
 pytestmark = pytest.mark.filterwarnings("error:featpack decodes")
 SMALL = codec_of(table(np.random.default_rng(0), [2, 0, 1], [3, 2, 7]))
@@ -183,3 +185,29 @@ def test_a_store_decodes_on_a_device_that_is_not_the_current_one(cuda, numbered_
     other = torch.device("cuda", (cuda.index + 1) % torch.cuda.device_count())
     values = FeatureStore(numbered_outputs["arrow"]).to(other)[ROWS.to(other)]
     assert values.device == other and torch.equal(values.cpu(), reference_rows(numbered_outputs["arrow"])[ROWS])
+
+
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [
+        ("rotated", 1),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("scalar", 3), ("long", 5)]),
+    ],
+)
+@pytest.mark.parametrize("is_folded", [True, False])
+def test_selection_and_normalization_go_through_the_kernel(device, launches, name, seed, is_folded):
+    codec = CODECS[name]()
+    inputs = random_inputs(codec, seed, ["standard"] if is_folded else ["standard", "quantile"], marks=not is_folded)
+    if is_folded:  # Raw features have no table or affine map to fold into.
+        inputs = replace(inputs, normalization=inputs.normalization.only(~inputs.remaining.is_scaled))
+    packed = finite_rows(codec, 12)
+    values = Dequantizer(inputs).to(device)(torch.from_numpy(packed).to(device))
+    assert launches[-1] == 12 and inputs.is_folded == is_folded
+    np.testing.assert_allclose(values.cpu(), inputs.decode(packed), rtol=0, atol=1e-3 * (name == "rotated"))
+
+
+def test_a_store_gathers_selected_and_marked_features(device, launches, numbered_outputs):
+    last = FeatureStore(numbered_outputs["arrow"]).feature_names[-1]
+    options = {"features": [last], "normalize": "quantile", "missing_marks": [last], "dtype": torch.float16}
+    values = moved_store(numbered_outputs["arrow"], device, **options)[ROWS.to(device)]
+    assert launches[-1] == 6 and torch.equal(values.cpu(), FeatureStore(numbered_outputs["arrow"], **options)[ROWS])
