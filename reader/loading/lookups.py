@@ -89,7 +89,7 @@ class Lookup:
         store, options = self._store, self._options
         no_ids = [] if options.missing == "error" else [None]
         missing_rows = store.lookup(no_ids, missing=options.missing, duplicates=options.duplicates)
-        self._missing_row = None if options.missing in ("error", "zeros") else missing_rows
+        self._missing_row = missing_rows if no_ids and not options.packed else None
         for column in options.columns:
             if not isinstance(store.column(column, []), torch.Tensor):
                 raise ConfigError(f"the store's column {column!r} does not fit a tensor, so it cannot be joined.")
@@ -120,8 +120,8 @@ class Lookup:
             rows, is_padding = _padded(rows, is_filled, -1), _padded(is_padding, is_filled, True)
         is_found = rows >= 0
         values = _read_found(self._store.packed if options.packed else self._store.__getitem__, rows)
-        if self._missing_row is not None:
-            values[torch.from_numpy(~is_found & ~is_padding)] = self._missing_row
+        if self._missing_row is not None and (is_unknown := ~is_found & ~is_padding).any():
+            values[torch.from_numpy(is_unknown)] = self._missing_row
         columns = [_read_found(partial(self._store.column, name), rows) for name in options.columns]
         mask = [torch.from_numpy(is_found)] * self._has_mask
         return dict(zip(self.keys, [values, *columns, *mask, *offsets], strict=True))

@@ -1,6 +1,7 @@
 """The `where` option: an Arrow expression on pass-through columns."""
 
 import pickle
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -37,14 +38,16 @@ class Where(RowFilter):
             kind = _evaluate(expression, empty).type
         except pa.ArrowException as error:
             columns = listing((f"{field.name} ({field.type})" for field in empty.schema), 20) or "none"
+            problem = re.sub(r"(?s)^No match for (.*?\)) in .*", r"there is no \1", str(error))
             raise ConfigError(
-                f"where={expression} does not suit {table.output.folder}: {str(error).split(' in ')[0]}. It can use "
+                f"where={expression} does not suit {table.output.folder}: {problem}. It can use "
                 f"the pass-through columns, which are {columns}, and no features."
             ) from None
         if kind != pa.bool_():
             raise ConfigError(f"where={expression} gives {kind}. It must be true or false for each row.")
         # Arrow does not tell which columns an expression uses.
-        self.columns = [name for name in passed_through if not _binds(expression, empty.drop_columns([name]))]
+        mentioned = [name for name in passed_through if name.encode() in serialized]
+        self.columns = [name for name in mentioned if not _binds(expression, empty.drop_columns([name]))]
         self._key = None if _calls_python(expression) else f"where {pa.__version__} {files.checksum(serialized)}"
 
     def key(self, shard: Shard) -> str | None:

@@ -302,7 +302,7 @@ def test_repeated_ids_can_be_an_error(outputs):
         ({"runs": ["01-30", "01-32"]}, ConfigError, "matches '01-32'. Did you mean .* 01-30, 01-31, 02-01"),
         ({"runs": [20260130]}, ConfigError, "as strings"),
         ({"where": "country = 'jp'"}, ConfigError, r"such as pc.field\('country'\)"),
-        ({"where": pc.field("own") > 1}, ConfigError, r"No match for .*own.* country \(string\).* no features"),
+        ({"where": pc.field("own") > 1}, ConfigError, r"there is no .*own.* country \(string\).* no features"),
         ({"where": pc.field("id") == "7"}, ConfigError, r"no kernel .* id \(int64\)"),
         ({"where": pc.field("id") + 1}, ConfigError, "gives int64"),
         ({"where": pc.field(0) == 1}, ConfigError, "by its name"),
