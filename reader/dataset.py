@@ -2,8 +2,8 @@
 
 import os
 import warnings
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, Self, get_args
 
 import numpy as np
@@ -12,19 +12,18 @@ import torch
 import torch.distributed as dist
 
 from ..quantization.errors import ConfigError
-from ..storage import Output, RowStore
-from ..storage.access.mapping import is_mapped_in_place, mapped_bytes
-from ..storage.access.partial_store import PartialStore, PartialStreamedStore, with_shards
+from ..storage import Output
+from ..storage.access.mapping import is_mapped_in_place
 from ..storage.access.rowstore import shards_digest
 from ..storage.access.shapes import passed_through, table_shapes
-from ..storage.access.streamed_store import StreamedStore, remove_idle_copies
 from ..storage.filesystems import files
 from .dequantizer import Dequantizer, fit_dequantizer
-from .loading.choose import all_rows, choose_rows, selection_digest
+from .loading.choose import all_rows, choose_rows
 from .loading.columns import Batch, BatchColumns
 from .loading.duplicates import Duplicates
 from .loading.lookups import LookupSpec
 from .loading.selection import Selection
+from .loading.source import RowSource
 from .loading.split import Split
 from .order import EpochOrder, Remainder, Share
 from .resume import Position, ResumeState
@@ -136,11 +135,12 @@ class PackedDataset(torch.utils.data.IterableDataset):
         self._streams = not is_mapped_in_place(self._table) if stream is None else bool(stream)
         self._entries = BatchColumns.of(self._table, self._fit, columns, lookups, dtype, packed)
         self._splits = 0
-        self._open(choose_rows(self._table, passed_through(self._table, self._fit), runs, rows, duplicates, where))
+        selection = choose_rows(self._table, passed_through(self._table, self._fit), runs, rows, duplicates, where)
+        self._open(selection)
         # A column's type does not depend on which runs were chosen, as far as the manifest can tell.
         with_nulls = {name for run in self._table.entry.runs for name in run.null_columns or ()}
-        names = [name for name in self._entries.names if self._selection is None or name not in with_nulls]
-        self._entries.shapes = table_shapes(self._store.table, names)
+        names = [name for name in self._entries.names if selection is None or name not in with_nulls]
+        self._entries.shapes = table_shapes(self._source.store.table, names)
 
     def _set_order(self, batch_size: int, shuffle: bool, seed: int, drop_last: bool, remainder: Remainder) -> None:
         if remainder not in get_args(Remainder):
@@ -151,28 +151,12 @@ class PackedDataset(torch.utils.data.IterableDataset):
         self.shuffle, self.drop_last, self.remainder = bool(shuffle), bool(drop_last), remainder
 
     def _open(self, selection: Selection | None) -> None:
-        """Start at epoch 0 of these rows, or of the whole table, with a store of only their shards."""
-        table, self._selection, self._resume = self._table, selection, ResumeState()
-        if selection is None:
-            self._store = (StreamedStore if self._streams else RowStore)(table.output, table.name)
-        else:
-            self._store = (PartialStreamedStore if self._streams else PartialStore)(
-                with_shards(table, selection.shards)
-            )
-        self.num_rows = table.entry.rows if selection is None else len(selection)
-        self._selection_digest = None if selection is None else selection_digest(table, selection)
-        self._ordered_selection()  # Any sorting is done once, here, and not in each worker.
-        if isinstance(self._store, StreamedStore) and not is_mapped_in_place(table):
-            weakref.finalize(self, _remove_copies, self._store, os.getpid())
-
-    def _ordered_selection(self) -> Selection | None:
-        """A stream shuffles shard by shard, so it needs each shard's rows together."""
-        if self._selection is not None and self._streams and self.shuffle:
-            return self._selection.sorted()
-        return self._selection
+        """Start at epoch 0 of these rows, or of the whole table."""
+        self._source, self._resume = RowSource(self._table, selection, self._streams, self.shuffle), ResumeState()
+        self.num_rows = int(self._source.shard_rows.sum())
 
     def _copy(self) -> Self:
-        """A shallow copy, still to be given its own store and position by `_open`."""
+        """A shallow copy, still to be given its own source and position by `_open`."""
         copy = object.__new__(type(self))
         vars(copy).update(vars(self))
         return copy
@@ -193,7 +177,8 @@ class PackedDataset(torch.utils.data.IterableDataset):
         """
         known = passed_through(self._table, self._fit)
         split = Split(self._table, fractions, whole_number("seed", seed, 0), self._splits, by, known)
-        selections = split.apply(all_rows(self._store.shards) if self._selection is None else self._selection)
+        selection = self._source.selection
+        selections = split.apply(all_rows(self._table.entry.shards) if selection is None else selection)
         parts = tuple(self._copy() for _ in selections)
         for part, selection in zip(parts, selections, strict=True):
             part._splits += 1
@@ -232,7 +217,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
             self.drop_last if drop_last is None else drop_last,
             self.remainder if remainder is None else remainder,
         )
-        changed._open(self._selection)
+        changed._open(self._source.selection)
         return changed
 
     def __getstate__(self) -> dict[str, Any]:
@@ -242,7 +227,8 @@ class PackedDataset(torch.utils.data.IterableDataset):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_entries" not in state:  # A release without selections pickled it.
             entries = BatchColumns(state["_columns"], state["_sparse"], state["_dtype"], state["_shapes"])
-            state = {**state, "_entries": entries, "_selection": None, "_selection_digest": None, "_splits": 0}
+            source = RowSource(state["_table"], None, state["_streams"], state["shuffle"])
+            state = {**state, "_entries": entries, "_source": source, "_splits": 0}
         vars(self).update(state)
 
     def dequantizer(self) -> Dequantizer:
@@ -278,54 +264,36 @@ class PackedDataset(torch.utils.data.IterableDataset):
 
     def _fetch_steps(self) -> int:
         """How many batches' columns to fetch at once. They count twice, since reordering copies them."""
-        stored = self._bytes_per(len(self._store)) - self._table.entry.bytes_per_row
+        stored = self._source.bytes_per(len(self._source.store)) - self._table.entry.bytes_per_row
         row_bytes = 2 * max(stored, 8 * len(self._entries.stored)) + _INDEX_BYTES
         return max(min(_FETCH_BYTES, self._buffer_bytes) // (row_bytes * self.batch_size), 1)
-
-    def _bytes_per(self, rows: int) -> int:
-        total = sum(mapped_bytes(self._table, shard) for shard in self._store.shards)
-        return max(total // max(rows, 1), 1)
 
     def _window(self) -> int | None:
         """A stream's buffer size in steps. The rows between the chosen ones count, since they are fetched too."""
         if not self._streams:
             return None
         epoch_steps = -(-self.num_rows // (self._rank()[1] * self.batch_size))
-        return max(min(self._buffer_bytes // (self._bytes_per(self.num_rows) * self.batch_size), epoch_steps), 1)
+        return max(min(self._buffer_bytes // (self._source.bytes_per(self.num_rows) * self.batch_size), epoch_steps), 1)
 
     def __iter__(self) -> Iterator[Batch]:
         # Not a generator: a worker must read the epoch as it starts, not when it is first asked for a batch.
         return self._batches(*self._resume.begin(self._rank()[0]))
 
     def _batches(self, first: Position, stride: int) -> Iterator[Batch]:
-        store, span, size = self._store, self._fetch_steps(), self.batch_size
-        steps, window = range(first.step, len(self), stride), first.rounds_window or self._window()
+        size, window = self.batch_size, first.rounds_window or self._window()
         rank, ranks = self._rank()
-        selection = self._ordered_selection()
-        shard_rows = np.array([shard.rows for shard in store.shards] if selection is None else selection.shard_rows)
-        shard_rows, is_scattered = shard_rows.astype(np.int64), selection is not None and not selection.is_ascending
         shares = [Share.of(self.num_rows, other, ranks, self.remainder) for other in range(ranks)]
         kind = RoundsOrder if first.rounds_window else EpochOrder
-        order = kind(shard_rows, shares, rank, self.shuffle, self.seed, first.epoch, window and window * size)
-        try:
-            while steps:
-                stop = min(steps.start - steps.start % span + span, steps.stop)
-                if window:
-                    stop = min(stop, steps.start - steps.start % window + window)
-                fetched = np.arange(steps.start, stop, steps.step)
-                positions = (fetched[:, None] * size + np.arange(min(size, order.share.rows))).reshape(-1)
-                rows = order.rows(positions[positions < order.share.rows])
-                rows = rows if selection is None else selection.rows(rows)
-                if isinstance(store, StreamedStore):
-                    store.advance(rows, range(len(shard_rows)) if is_scattered else order.group(steps.start * size))
+        order = kind(
+            self._source.shard_rows, shares, rank, self.shuffle, self.seed, first.epoch, window and window * size
+        )
+        steps = range(first.step, len(self), stride)
+        with closing(self._source.fetches(order, steps, size, self._fetch_steps())) as fetches:
+            for rows in fetches:
                 yield from self._fetch(rows)
-                steps = steps[len(fetched) :]
-        finally:
-            if isinstance(store, StreamedStore):
-                store.release()
 
     def _fetch(self, rows: np.ndarray) -> Iterator[Batch]:
-        entries = self._entries.batches(self._store, rows, self.batch_size)
+        entries = self._entries.batches(self._source.store, rows, self.batch_size)
         ahead = -(-_PREFETCH_ROWS // self.batch_size) * self.batch_size
         for start in range(0, len(rows), self.batch_size):
             batch: Batch = {"x": self._x(rows[start : start + self.batch_size])} if self._fit.codec.width else {}
@@ -333,22 +301,22 @@ class PackedDataset(torch.utils.data.IterableDataset):
             # Unshuffled rows are a scan, which the kernel reads ahead by itself.
             if self.shuffle and start % ahead == 0:
                 first = start + (ahead if start else self.batch_size)
-                self._store.prefetch(rows[first : start + 2 * ahead])
+                self._source.store.prefetch(rows[first : start + 2 * ahead])
             self._resume.taken += 1
             yield batch
 
     def _x(self, rows: np.ndarray) -> torch.Tensor:
         if self.packed:
-            return torch.from_numpy(self._store.packed(rows))
-        return self._decoder.finish(torch.from_numpy(self._store.decode(rows)))
+            return torch.from_numpy(self._source.store.packed(rows))
+        return self._decoder.finish(torch.from_numpy(self._source.store.decode(rows)))
 
     def _settings(self, rounds_window: int) -> dict[str, Any]:
         """The settings that determine the order of rows."""
-        shards = " ".join(str(shard.rows) for shard in self._store.shards)
+        shards = " ".join(str(shard.rows) for shard in self._source.store.shards)
         window = (rounds_window or self._window()) if self.shuffle and self._streams else None
         return {
             "rows": self.num_rows,
-            "selection": self._selection_digest,
+            "selection": self._source.digest,
             "fit_id": self.fit_id,
             "batch_size": self.batch_size,
             "shuffle": self.shuffle,
@@ -374,7 +342,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
             ConfigError: Workers are in use and `taken` is missing.
         """
         epoch, step, window = self._resume.position(None if taken is None else whole_number("taken", taken, 0))
-        shards = shards_digest(self._store.shards)
+        shards = shards_digest(self._source.store.shards)
         return {"epoch": epoch, "step": step, "shards": shards, **self._settings(window)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -398,20 +366,13 @@ class PackedDataset(torch.utils.data.IterableDataset):
                     "would be lost or repeated. Open it as before, or start a new epoch with set_epoch."
                 )
         # Not an error: a repaired output, or the same rows in another format, also has different shards.
-        if step and state.get("shards") not in (None, shards_digest(self._store.shards)):
+        if step and state.get("shards") not in (None, shards_digest(self._source.store.shards)):
             warnings.warn(
                 f"the state was saved on other shards than those of {self._table.output.folder}. Unless they hold the "
                 "same rows in the same order, the rest of this epoch misses some rows and repeats others.",
                 stacklevel=2,
             )
         self._resume.seek(Position(epoch, step, rounds_window))
-
-
-def _remove_copies(store: StreamedStore, owner_pid: int) -> None:
-    """A forked worker leaves the copies to the others."""
-    if os.getpid() == owner_pid:
-        store.release()
-        remove_idle_copies(store.table.output.folder)
 
 
 def _group_rank() -> tuple[int, int] | None:

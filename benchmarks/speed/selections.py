@@ -48,7 +48,7 @@ def selections(rows: int, repeats: int) -> Iterator[Figure]:
         dataset = open_dataset()
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        bits = 8 * len(pickle.dumps(dataset._selection)) / rows
+        bits = 8 * len(pickle.dumps(dataset._source.selection)) / rows
         yield Figure(f"Bits held for each row of the table with {name}", bits, "", f"{peak / 1e6:.1f} MB at the peak")
 
     store = FeatureStore(folder)

@@ -11,7 +11,6 @@ from ...quantization.errors import ConfigError, did_you_mean, listing
 from ...storage.access.partial_store import with_shards
 from ...storage.access.rowstore import as_rows, check_rows
 from ...storage.errors import RowIndexError
-from ...storage.filesystems import files
 from ...storage.output.folder import OutputTable
 from ...storage.output.manifest import Shard
 from ...storage.sources.options import Patterns
@@ -45,12 +44,6 @@ def choose_rows(
 def all_rows(shards: list[Shard]) -> Selection:
     """Every row of these shards."""
     return MaskedRows.of((shard, None) for shard in shards)
-
-
-def selection_digest(table: OutputTable, selection: Selection) -> str:
-    """A hash of the chosen rows of each run. Other runs, and the shards' format, do not change it."""
-    places = {shard.path: (run.name, index) for run in table.entry.runs for index, shard in enumerate(run.shards)}
-    return files.checksum(repr([selection.digest, *(places[shard.path] for shard in selection.shards)]).encode())
 
 
 def _shards_of_runs(table: OutputTable, runs: str | Sequence[str]) -> list[Shard]:

@@ -1,6 +1,6 @@
 """The `lookups` option: rows of other stores, fetched by the ids in a batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Literal
@@ -32,7 +32,7 @@ class LookupOptions:
     ragged: bool = False
     length: int | None = None
     keep: Literal["first", "last"] = "first"
-    columns: Sequence[str] = ()
+    columns: Any = ()
 
 
 class Lookup:
@@ -91,7 +91,7 @@ class Lookup:
         missing_rows = store.lookup(no_ids, missing=options.missing, duplicates=options.duplicates)
         self._missing_row = missing_rows if no_ids and not options.packed else None
         for column in options.columns:
-            if not isinstance(store.column(column, []), torch.Tensor):
+            if not isinstance(store.column(str(column), []), torch.Tensor):
                 raise ConfigError(f"the store's column {column!r} does not fit a tensor, so it cannot be joined.")
         self._padding = None
         if options.padding_id is not None:
@@ -165,7 +165,7 @@ def _parse(spec: Any, packed: bool) -> tuple[FeatureStore, str, LookupOptions]:
                 hint = did_you_mean(str(key), known)
                 raise ConfigError(f"there is no option {key!r}.{hint} There are {listing(known)}.")
             options = LookupOptions(**{"packed": packed, **given})
-            options.columns = [options.columns] if isinstance(options.columns, str) else list(options.columns)
+            options.columns = list(options.columns) if isinstance(options.columns, list | tuple) else [options.columns]
             options.ragged = bool(options.ragged)
             return store, column, options
     raise ConfigError(f"it must be (FeatureStore, column) or (FeatureStore, column, dict of options), not {spec!r}")

@@ -15,8 +15,6 @@ from ...storage.output.folder import OutputTable
 from ...storage.output.manifest import Shard
 from .scan import RowFilter, chunk_ranges
 
-_UNVIEWED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-
 
 class Where(RowFilter):
     """Keeps the rows for which an expression is true. As in SQL, null is not true."""
@@ -66,9 +64,8 @@ class Where(RowFilter):
 
 
 def _plain(table: pa.Table) -> pa.Table:
-    """Without dictionaries and views, for which most of Arrow's functions have no kernel."""
-    arrays = (plain_array(column) for column in table.columns)
-    return pa.table([array.cast(_UNVIEWED.get(array.type, array.type)) for array in arrays], table.column_names)
+    """Without dictionaries and extension types, for which most of Arrow's functions have no kernel."""
+    return pa.table([plain_array(column) for column in table.columns], table.column_names)
 
 
 def _evaluate(expression: pc.Expression, table: pa.Table) -> pa.ChunkedArray:

@@ -134,7 +134,7 @@ def test_ranks_workers_and_resuming(outputs, choice, stream):
 def test_spawned_workers_share_the_selection(outputs):
     dataset = PackedDataset(outputs["parquet"], 50, where=JP, runs="01-*").split(0.5, 0.5)[1]
     loader = DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="spawn")
-    assert rows_of(loader) == rows_of(dataset) and dataset._selection._masks.is_shared()
+    assert rows_of(loader) == rows_of(dataset) and dataset._source.selection._masks.is_shared()
 
 
 def test_a_state_of_other_rows_is_refused(outputs):
