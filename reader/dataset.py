@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ..quantization.errors import ConfigError
+from ..quantization.inputs import Fill, Marks, Names, Normalize
 from ..storage import Output
 from ..storage.access.mapping import is_mapped_in_place
 from ..storage.access.rowstore import shards_digest
@@ -28,7 +29,7 @@ from .loading.split import Split
 from .order import EpochOrder, Remainder, Share
 from .resume import Position, ResumeState
 from .rounds import RoundsOrder
-from .tensors import Fill, whole_number
+from .tensors import whole_number
 
 # With random access, a fetch need only be large enough to amortize its overhead per shard.
 _FETCH_BYTES = 2**23
@@ -54,6 +55,9 @@ class PackedDataset(torch.utils.data.IterableDataset):
         packed: Leave `x` as uint8 `[batch_size, bytes_per_row]`, for `dequantizer()` to decode.
         dtype: The floating-point type of the features.
         fill: What replaces a missing value: "mean", a number, or None to keep NaN.
+        features: The columns to decode, in order, as for `FeatureStore`. By default all.
+        normalize: "standard", "quantile", or a dict of those by column, as for `FeatureStore`.
+        missing_marks: The columns that get a mark of their missing values in `x`, as for `FeatureStore`.
         drop_last: Drop a final batch that is short.
         remainder: What happens if the rows do not divide evenly among ranks. "pad" repeats a few rows and "drop" omits
             a few, so that all ranks take the same number of steps. "exact" yields each row once, for evaluation.
@@ -83,6 +87,9 @@ class PackedDataset(torch.utils.data.IterableDataset):
 
     Attributes:
         feature_names: The names of the columns of `x`.
+        spans: Where each selected column lies in a row of `x`: a slice, by name.
+        shapes: The shape of each selected column in one row, by name: `()` for a scalar.
+        inputs: The `ModelInputs` that turns packed rows into `x`.
         fit_id: The id of the table's fit.
         num_rows: The chosen rows, on all ranks together.
 
@@ -108,6 +115,9 @@ class PackedDataset(torch.utils.data.IterableDataset):
         packed: bool = False,
         dtype: torch.dtype = torch.float32,
         fill: Fill = None,
+        features: Names = None,
+        normalize: Normalize = None,
+        missing_marks: Marks = False,
         drop_last: bool = False,
         remainder: Remainder = "pad",
         rank: int | None = None,
@@ -129,11 +139,13 @@ class PackedDataset(torch.utils.data.IterableDataset):
 
         self._table = Output(output_dir).table(table)
         self._table.require_rows()
-        self._fit, self._dtype, self._fill = self._table.fit(expect_fit_id), dtype, fill
-        self.feature_names, self.fit_id = self._fit.feature_names, self._fit.fit_id
-        self._decoder = self.dequantizer()
+        self._fit, self._dtype = self._table.fit(expect_fit_id), dtype
+        self.fit_id = self._fit.fit_id
+        self._set_decoder(
+            fit_dequantizer(self._fit, dtype, fill, features=features, normalize=normalize, missing_marks=missing_marks)
+        )
         self._streams = not is_mapped_in_place(self._table) if stream is None else bool(stream)
-        self._entries = BatchColumns.of(self._table, self._fit, columns, lookups, dtype, packed)
+        self._entries = BatchColumns.of(self._table, self._fit, columns, lookups, dtype, packed, self.inputs.width > 0)
         self._splits = 0
         selection = choose_rows(self._table, passed_through(self._table, self._fit), runs, rows, duplicates, where)
         self._open(selection)
@@ -141,6 +153,10 @@ class PackedDataset(torch.utils.data.IterableDataset):
         with_nulls = {name for run in self._table.entry.runs for name in run.null_columns or ()}
         names = [name for name in self._entries.names if selection is None or name not in with_nulls]
         self._entries.shapes = table_shapes(self._source.store.table, names)
+
+    def _set_decoder(self, decoder: Dequantizer) -> None:
+        self._decoder, self.inputs = decoder, decoder.inputs
+        self.feature_names, self.spans, self.shapes = self.inputs.feature_names, self.inputs.spans, self.inputs.shapes
 
     def _set_order(self, batch_size: int, shuffle: bool, seed: int, drop_last: bool, remainder: Remainder) -> None:
         if remainder not in get_args(Remainder):
@@ -225,15 +241,30 @@ class PackedDataset(torch.utils.data.IterableDataset):
         return {**vars(self), "_fixed_rank": self._fixed_rank or _group_rank()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_entries" not in state:  # A release without selections pickled it.
-            entries = BatchColumns(state["_columns"], state["_sparse"], state["_dtype"], state["_shapes"])
-            source = RowSource(state["_table"], None, state["_streams"], state["shuffle"])
-            state = {**state, "_entries": entries, "_source": source, "_splits": 0}
         vars(self).update(state)
+        if "_entries" not in state:  # An earlier release pickled it.
+            self._entries = BatchColumns(state["_columns"], state["_sparse"], self._dtype, state["_shapes"])
+            self._source, self._splits = RowSource(self._table, None, self._streams, self.shuffle), 0
+            self._fit = self._source.store.fit
+            self._set_decoder(fit_dequantizer(self._fit, self._dtype, state["_fill"]))
 
     def dequantizer(self) -> Dequantizer:
-        """A new module that decodes the `x` of a packed batch, with this dataset's `dtype` and `fill`."""
-        return fit_dequantizer(self._fit, self._dtype, self._fill)
+        """A new module that decodes the `x` of a packed batch to what this dataset would yield without `packed`."""
+        return Dequantizer(self.inputs, dtype=self._dtype)
+
+    def unflatten(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Divide decoded rows into their columns.
+
+        Args:
+            x: `[..., features]`, as in a batch.
+
+        Returns:
+            A view `[..., *shape]` of each column, by name.
+
+        Raises:
+            ConfigError: `x` has another width.
+        """
+        return self._decoder.unflatten(x)
 
     @property
     def epoch(self) -> int:
@@ -284,9 +315,8 @@ class PackedDataset(torch.utils.data.IterableDataset):
         rank, ranks = self._rank()
         shares = [Share.of(self.num_rows, other, ranks, self.remainder) for other in range(ranks)]
         kind = RoundsOrder if first.rounds_window else EpochOrder
-        order = kind(
-            self._source.shard_rows, shares, rank, self.shuffle, self.seed, first.epoch, window and window * size
-        )
+        window_rows = window and window * size
+        order = kind(self._source.shard_rows, shares, rank, self.shuffle, self.seed, first.epoch, window_rows)
         steps = range(first.step, len(self), stride)
         with closing(self._source.fetches(order, steps, size, self._fetch_steps())) as fetches:
             for rows in fetches:
@@ -296,10 +326,10 @@ class PackedDataset(torch.utils.data.IterableDataset):
         entries = self._entries.batches(self._source.store, rows, self.batch_size)
         ahead = -(-_PREFETCH_ROWS // self.batch_size) * self.batch_size
         for start in range(0, len(rows), self.batch_size):
-            batch: Batch = {"x": self._x(rows[start : start + self.batch_size])} if self._fit.codec.width else {}
+            batch: Batch = {"x": self._x(rows[start : start + self.batch_size])} if self.inputs.width else {}
             batch |= next(entries)
             # Unshuffled rows are a scan, which the kernel reads ahead by itself.
-            if self.shuffle and start % ahead == 0:
+            if self.shuffle and self.inputs.width and start % ahead == 0:
                 first = start + (ahead if start else self.batch_size)
                 self._source.store.prefetch(rows[first : start + 2 * ahead])
             self._resume.taken += 1
@@ -308,7 +338,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
     def _x(self, rows: np.ndarray) -> torch.Tensor:
         if self.packed:
             return torch.from_numpy(self._source.store.packed(rows))
-        return self._decoder.finish(torch.from_numpy(self._source.store.decode(rows)))
+        return self._decoder.read(self._source.store, rows)
 
     def _settings(self, rounds_window: int) -> dict[str, Any]:
         """The settings that determine the order of rows."""

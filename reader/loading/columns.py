@@ -44,6 +44,7 @@ class BatchColumns:
         lookups: Mapping[str, LookupSpec] | None,
         dtype: torch.dtype,
         packed: bool,
+        has_x: bool,
     ) -> Self:
         """Check the options of `PackedDataset`. This reads none of the table's shards, and leaves `shapes` empty."""
         sparse, plain = {feature.name: feature for feature in fit.sparse}, passed_through(table, fit)
@@ -52,13 +53,13 @@ class BatchColumns:
         selected = known if columns is None else list(dict.fromkeys(columns))
         for name in set(selected) - set(known):
             raise ConfigError(f"there is no column {name!r}.{did_you_mean(name, known)} There are {listing(known)}.")
-        if "x" in selected and fit.codec.width:
+        if "x" in selected and has_x:
             raise ConfigError("the column 'x' has the name that batches give the features. Leave it out with columns=.")
         if not isinstance(lookups, Mapping | None):
             raise ConfigError(f"lookups must be a dict such as {{'user': (store, 'user_id')}}, not {lookups!r}")
         schema = pa.schema([field for field in table.entry.shard_schema if field.name in plain])
         joins = [Lookup(name, spec, schema, packed) for name, spec in (lookups or {}).items()]
-        keys = {*selected, *["x"] * bool(fit.codec.width)}
+        keys = {*selected, *["x"] * has_x}
         for key in (key for lookup in joins for key in lookup.keys):
             if key in keys:
                 raise ConfigError(
