@@ -1,7 +1,7 @@
 """Converts Arrow columns to tensors, and checks the readers' common arguments."""
 
 import numbers
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,6 @@ import torch
 from ..quantization import ConfigError
 from ..storage.base.columns import plain_array
 
-Fill = Literal["mean"] | float | None
 Values = torch.Tensor | list[Any]
 
 
