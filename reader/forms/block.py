@@ -24,7 +24,7 @@ class BlockDecoder(Decoder):
         scale = self.floats("halves", packed)[blocks[..., :1].long() + blocks[..., 1:2].long() * 256]
         data = blocks[..., self.header :]
         if self.bits == 8:
-            codes = data ^ 128
+            codes = data + 128  # Wraps around, and so flips the top bit.
         elif self.bits == 4:
             codes = torch.cat([bit_field(data, shift, 15) for shift in (0, 4)], dim=2)
         else:

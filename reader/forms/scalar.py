@@ -18,7 +18,9 @@ class AffineDecoder(Decoder):
         self.hold(zero=segment.zero + np.float32(segment.flip), step=segment.step, offset=segment.offset)
 
     def forward(self, packed: torch.Tensor) -> torch.Tensor:
-        codes = self.unpack(packed) ^ self.flip if self.flip else self.unpack(packed)
+        codes = self.unpack(packed)
+        if self.flip:  # Flips the top bit without XOR, which the TorchScript exporter lacks.
+            codes = (codes + self.flip) & (2 * self.flip - 1)
         steps = codes.to(torch.float32).sub_(self.floats("zero", packed))
         return steps.mul_(self.floats("step", packed)).add_(self.floats("offset", packed))
 

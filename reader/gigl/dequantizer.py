@@ -15,6 +15,7 @@ from ...quantization import Codec, ConfigError, DataError, PackedShapeError, fro
 from ...quantization.base.options import Float32, Options
 from ...quantization.forms import Raw
 from ..dequantizer import Dequantizer
+from ..fused import is_eager
 
 
 class _Metadata(Options):
@@ -95,6 +96,10 @@ class GiglDequantizer(Dequantizer):
         if not isinstance(raw, torch.Tensor) or list(raw.shape) != expected:
             got = list(raw.shape) if isinstance(raw, torch.Tensor) else type(raw).__name__
             raise PackedShapeError(f"the {raw_width} raw columns must be a tensor of shape {expected}, got {got}")
+        if raw_width and not is_eager(packed):  # ONNX cannot view floats as bytes.
+            parts = self.row_decoder.decoders[0](packed.reshape(-1, codes.size)), raw.detach().reshape(-1, raw_width)
+            values = self.row_decoder.columns(torch.cat([parts[0], parts[1].to(parts[0])], dim=1), "order")
+            return self.finish(values.reshape(*packed.shape[:-1], self.width))
         floats = torch.empty(expected, dtype=torch.float32, device=packed.device).copy_(raw.detach())
         return super().forward(torch.cat([packed, floats.view(torch.uint8)], dim=-1) if raw_width else packed)
 

@@ -1,12 +1,15 @@
 """Torch operations, `torch.onnx.export` and `onnx_decoder` all give what the NumPy decoder does."""
 
+import io
+
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 
 from featpack.quantization.inputs import ModelInputs
-from featpack.reader import Dequantizer
+from featpack.reader import Dequantizer, GiglDequantizer
 from featpack.storage import onnx_decoder
 from support.codecs import random_rows
 from support.data import same_bits
@@ -70,6 +73,34 @@ def test_every_form_exports_with_torch(name, seed):
     model = exported(Dequantizer(inputs), packed[:4])
     for rows in packed, packed[:1]:
         check(run(model, rows), inputs.decode(rows), name)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", CODECS)
+def test_every_form_exports_with_the_torchscript_exporter(name):
+    codec = CODECS[name]()
+    inputs, packed, file = random_inputs(codec, 20), finite_rows(codec, 30), io.BytesIO()
+    names = {"input_names": ["packed"], "dynamic_axes": {"packed": {0: "rows"}}}
+    torch.onnx.export(
+        Dequantizer(inputs), (torch.from_numpy(packed[:4]),), file, opset_version=18, dynamo=False, **names
+    )
+    check(run(onnx.load_from_string(file.getvalue()), packed), inputs.decode(packed), name)
+
+
+@pytest.mark.slow
+def test_gigl_s_codes_and_raw_columns_export():
+    metadata = {
+        "packed_feature_key": "k",
+        "quantized_feature_indices": [0, 2],
+        "bits": 4,
+        "clip_min": -1,
+        "clip_max": 1,
+    }
+    module = GiglDequantizer(metadata, 3, fill=9).eval()
+    given = {"packed": torch.tensor([[7], [200]], dtype=torch.uint8), "raw": torch.tensor([[0.3], [torch.nan]])}
+    model = torch.onnx.export(module, tuple(given.values()), verbose=False).model_proto
+    (x,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {k: v.numpy() for k, v in given.items()})
+    assert np.array_equal(x, module(**given)) and x[1, 1] == 9
 
 
 def test_a_whole_model_exports_with_torch():
