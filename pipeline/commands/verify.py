@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         action="extend",
         metavar="PATH",
-        help="pack this input again and compare every column; without a path, the files that the job read",
+        help="pack this input again and compare every column; without a path, the files or version that the job read",
     )
     parser.add_argument("--id-file", metavar="PATH", help="with --source: ids in place of those that the job read")
     parser.add_argument("--label-file", metavar="PATH", help="the same for labels")

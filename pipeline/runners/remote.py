@@ -24,7 +24,7 @@ from ..config.job import Config
 from . import beam_internals, dataflow, flink
 from .checks import Target, host_and_port
 from .launch import last_error, start, store_outage, transform_of
-from .staging import build_wheel
+from .staging import build_wheel, input_extras
 
 _CONNECT_SECONDS = 10
 _CANCEL_SECONDS = 10
@@ -72,7 +72,8 @@ class RemoteJob:
         options = target.options | {"job_name": self.name}
         if not config.no_staging and not target.in_process:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="featpack-")))
-            options["extra_packages"] = [str(build_wheel(folder, target.extras)), *options.get("extra_packages", ())]
+            wheel = build_wheel(folder, target.extras | input_extras(self._job.plan))
+            options["extra_packages"] = [str(wheel), *options.get("extra_packages", ())]
         if target.in_process:  # Beam would spend seconds on listing the packages that the workers already share.
             options["experiments"] = [*options.get("experiments", ()), "disable_logging_submission_environment"]
         if isinstance(target.runner, PortableRunner):

@@ -13,7 +13,12 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from ...storage.filesystems import files
+from ...storage.job.plan import Plan
+
 _FOLDERS = ("pipeline", "transforms", "reader", "storage", "quantization")
+# The kinds of source whose library is in an extra of the same name.
+_SOURCE_EXTRAS = {"delta", "iceberg", "lance", "bigquery"}
 
 
 def worker_requirements(extras: Iterable[str] = ()) -> list[str]:
@@ -26,6 +31,13 @@ def worker_requirements(extras: Iterable[str] = ()) -> list[str]:
                 requirement.specifier = SpecifierSet(f"=={Version(metadata.version(requirement.name)).public}")
             pinned.add(str(requirement))
     return sorted(pinned)
+
+
+def input_extras(plan: Plan) -> set[str]:
+    """Return the extras that a plan's sources need. Only the plan tells where a catalog keeps a table's files."""
+    extras = {table.source_kind for table in plan.tables} & _SOURCE_EXTRAS
+    paths = (fragment.path for table in plan.tables for fragment in table.source.fragments)
+    return extras | {extra for path in paths if (extra := files.extra_for(files.absolute(path)))}
 
 
 def _sources() -> Iterator[tuple[str, bytes]]:

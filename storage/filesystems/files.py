@@ -76,6 +76,10 @@ class FileSystem(ABC):
         """Every file whose path starts with `prefix`, which may end within a name."""
         return (file for file in self.walk(prefix.rpartition("/")[0]) if file.path.startswith(prefix))
 
+    def library_settings(self, path: str) -> dict[str, str]:
+        """The `storage_options` with which deltalake and Lance reach a path as featpack does. They may hold secrets."""
+        return {}
+
     @abstractmethod
     def delete(self, path: str) -> None:
         """Remove a file if it exists."""

@@ -1,6 +1,7 @@
 """Google Cloud Storage. An object's version is its generation."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -43,6 +44,12 @@ class GoogleCloudStorage(ObjectStore):
 
     def connect(self, anonymous: bool) -> Any:
         return storage.Client.create_anonymous_client() if anonymous else storage.Client(project=None)
+
+    def library_settings(self, path: str) -> dict[str, str]:
+        """Those libraries find Application Default Credentials by themselves."""
+        if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
+            return {"google_base_url": emulator, "allow_http": "true", "google_skip_signature": "true"}
+        return {"google_skip_signature": "true"} if buckets.bucket_url(path) in buckets.current().anonymous else {}
 
     def _bucket(self, path: str) -> Any:
         settings = buckets.current()

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
+from urllib.parse import urlsplit
 
 import boto3
 from botocore import UNSIGNED, exceptions
@@ -55,10 +56,44 @@ def _payer(*paths: str) -> dict[str, str]:
 class S3(ObjectStore):
     """The file system of `s3://` URLs."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._regions: dict[str, str] = {}
+
     def connect(self, anonymous: bool) -> Any:
         retries = {"mode": "standard", "total_max_attempts": TRIES}
         signing = {"signature_version": UNSIGNED} if anonymous else {}
-        return boto3.Session().client("s3", config=Config(retries=retries, max_pool_connections=64, **signing))
+        self._session = boto3.Session()
+        return self._session.client("s3", config=Config(retries=retries, max_pool_connections=64, **signing))
+
+    def library_settings(self, path: str) -> dict[str, str]:
+        """boto3's own findings, since those libraries know nothing of profiles and single sign-on."""
+        client = self.client_for(path)
+        settings = {"aws_region": self._region(path), "aws_request_payer": "true" if _payer(path) else None}
+        if not urlsplit(endpoint := client.meta.endpoint_url).netloc.endswith(".amazonaws.com") or ".vpce." in endpoint:
+            settings |= {"aws_endpoint": endpoint, "allow_http": str(endpoint.startswith("http://")).lower()}
+        if buckets.bucket_url(path) in buckets.current().anonymous:
+            settings["aws_skip_signature"] = "true"
+        else:
+            with _request(path):
+                if (credentials := self._session.get_credentials()) is None:
+                    raise exceptions.NoCredentialsError
+                key, secret, token = credentials.get_frozen_credentials()[:3]
+            settings |= {"aws_access_key_id": key, "aws_secret_access_key": secret, "aws_session_token": token}
+        return {name: value for name, value in settings.items() if value}
+
+    def _region(self, path: str) -> str:
+        """The bucket's region. boto3 follows a redirect to it, and those libraries do not."""
+        if (bucket := split(path)[0]) not in self._regions:
+            client = self.client_for(path)
+            with _request(path):
+                try:
+                    response = client.head_bucket(Bucket=bucket)
+                except exceptions.ClientError as error:  # A refusal names the region too.
+                    response = error.response
+            headers = response["ResponseMetadata"]["HTTPHeaders"]
+            self._regions[bucket] = headers.get("x-amz-bucket-region") or client.meta.region_name
+        return self._regions[bucket]
 
     @contextlib.contextmanager
     def _reading(self, path: str) -> Iterator[None]:

@@ -112,7 +112,8 @@ class EntryWriter:
         """A warning if the run that this one replaces had more rows, or files that this one lacks."""
         rows = sum(receipt.shard.rows for receipt in self._receipts)
         paths = {fragment.path for fragment in self._table.source.fragments}
-        dropped = [part.path for part in old.run_input(replaced).source.fragments if part.path not in paths]
+        files_before = [] if replaced.source else old.run_input(replaced).source.fragments  # A table rewrites its own.
+        dropped = [part.path for part in files_before if part.path not in paths]
         if rows >= replaced.rows and not dropped:
             return []
         note = f"The run {replaced.name!r} was replaced: its {replaced.rows:,} rows were dropped for {rows:,} new ones."

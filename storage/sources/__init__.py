@@ -1,8 +1,9 @@
-"""Input as Arrow batches. `source.Source` is the protocol, and `files/` implements it for files of every format.
+"""Input as Arrow batches. `source.Source` is the protocol, which `files/`, `tables/` and `bigquery/` implement.
 
 To add a kind of source, implement the protocol and pass the class to `register`.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,11 @@ from .source import Batch, Piece, Source, Survey
 
 __all__ = ["Batch", "InputOptions", "Piece", "Roles", "Source", "Survey", "load_source", "open_source", "register"]
 
-_KINDS: dict[str, type[Source[Any]]] = {kind.kind: kind for kind in (*bigquery.KINDS, *tables.KINDS, FileSource)}
+_URL_WITH_PASSWORD = re.compile(
+    r"[\w+.-]+://([^/@]*:[^@]*@|.*[?&][\w.-]*(secret|token|password|credential|signature|key)[\w.-]*=)", re.IGNORECASE
+)
+_KINDS: dict[str, type[Source[Any]]] = {kind.kind: kind for kind in bigquery.KINDS + tables.KINDS}
+_KINDS[FileSource.kind] = FileSource
 
 
 def register(kind: type[Source[Any]]) -> None:
@@ -25,6 +30,12 @@ def register(kind: type[Source[Any]]) -> None:
 
 def open_source(paths: Sequence[str], options: InputOptions, output: str | None = None) -> Source[Any]:
     """Pin the input that `--input` names. Nothing below the folder `output` counts as input."""
+    for path in paths:
+        if _URL_WITH_PASSWORD.match(path):  # The plan and the manifest record the input, so the message does not.
+            raise ConfigError(
+                "--input: a URL holds a password, key or token. Take that out, and give it in the environment or in "
+                "the catalog's configuration."
+            )
     for kind in _KINDS.values():
         if kind is not FileSource and (source := kind.find(paths, options, output)) is not None:
             return source

@@ -5,6 +5,7 @@ import tempfile
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -192,13 +193,12 @@ def _check_source(table: OutputTable, paths: Sequence[str], side_files: Mapping[
             raise ConfigError(f"--{role}-file: {table.output.folder} was packed with no {role}.")
         if len(runs) > 1:
             raise ConfigError(f"--{role}-file cannot be used, since {table.output.folder} has several runs.")
-    last = runs[-1]
-    sources = last.source.reopen([run.source for run in runs], last.roles, paths, side_files, table.output.folder)
-    if len(sources) < len(runs):  # One source holds the rows of all runs, and is read as the last run read.
-        skip = any(run.on_bad_row == "skip" for run in runs)
-        runs = [last.model_copy(update={"on_bad_row": "skip" if skip else "fail"})]
+    groups = [list(group) for _, group in groupby(runs, lambda run: run.source_kind)]
+    if paths and len(groups) > 1:
+        raise ConfigError("for an output that was packed from several kinds of source, give --source without a path.")
+    reopened = [pair for group in groups for pair in _reopened(group, paths, side_files, table.output.folder)]
     with contextlib.closing(_Comparison(table)) as comparison:
-        for run, source in zip(runs, sources, strict=True):
+        for run, source in reopened:
             survey = source.survey(run.roles)
             for name in run.spec.input_schema.names:
                 if name not in survey.schema.names:
@@ -207,6 +207,18 @@ def _check_source(table: OutputTable, paths: Sequence[str], side_files: Mapping[
             for piece in survey.pieces:
                 comparison.add(run, source, piece)
         comparison.finish()
+
+
+def _reopened(
+    runs: list[RunInput], paths: Sequence[str], side_files: Mapping[str, str], output: str
+) -> list[tuple[RunInput, Source[Any]]]:
+    """The input of runs that have one kind of source, each with the record of how to read it."""
+    last = runs[-1]
+    sources = last.source.reopen([run.source for run in runs], last.roles, paths, side_files, output)
+    if len(sources) < len(runs):  # One source holds the rows of all runs, and is read as the last run read.
+        skip = any(run.on_bad_row == "skip" for run in runs)
+        runs = [last.model_copy(update={"on_bad_row": "skip" if skip else "fail"})]
+    return list(zip(runs, sources, strict=True))
 
 
 class _Comparison:

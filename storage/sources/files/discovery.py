@@ -40,6 +40,13 @@ _TABLES = {
     "Delta": ("_delta_log", re.compile(r"/_delta_log/")),
     "Hudi": (".hoodie", re.compile(r"/\.hoodie/")),
     "Iceberg": ("metadata", re.compile(r"/metadata/[^/]*\.metadata\.json(\.gz)?$")),
+    "Lance": ("_versions", re.compile(r"/_versions/[^/]*\.manifest$")),
+}
+_LIST_FILES = "list its current files in a text file and pass --input @FILE"
+_READ_AS_TABLE = f"Give the table's own folder as the only --input, and pick rows with --where. Or {_LIST_FILES}."
+_TABLE_ADVICE = {
+    "Hudi": f"Export the table as plain Parquet, or {_LIST_FILES}.",
+    "Lance": "Give the table's own folder as the only --input, and pick rows with --where.",
 }
 
 
@@ -104,10 +111,7 @@ def _files_of(entry: str, typed: str, output: str | None) -> list[InputFile]:
     if kind := _table_kind(root, everything, notes):
         problem = f"--input {entry} is in a {kind} table, whose folders still hold deleted and superseded files."
         if root == path:
-            raise ConfigError(
-                f"{problem} Give the current files instead: repeat --input, or list them in a text file and pass "
-                "--input @FILE. Or export the table as plain Parquet."
-            )
+            raise ConfigError(f"{problem} {_TABLE_ADVICE.get(kind, _READ_AS_TABLE)}")
         notes.append(f"{problem} Make sure that the glob picks only current ones.")
     data = _data_files(_without_metadata(everything, notes), root, path, notes)
     if not data:

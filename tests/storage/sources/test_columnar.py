@@ -64,11 +64,11 @@ def test_nothing_that_could_be_data_is_skipped_in_silence(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "log"), [("Delta", "_delta_log/0.json"), ("Hudi", ".hoodie/x"), ("Iceberg", "metadata/v1.metadata.json")]
 )
-def test_a_table_format_is_refused_and_a_list_of_its_files_is_not(tmp_path, kind, log):
+def test_a_folder_in_or_above_a_table_is_refused_and_a_list_of_its_files_is_not(tmp_path, kind, log):
     table = tmp_path / "lake/t"
     put(table / log, "{}")
     paths = [parquet(table / f"data/day=1/{i}.parquet", {"a": [float(i)]}) for i in range(3)]
-    for folder in (table, table.parent, table / "data/day=1"):
+    for folder in (table.parent, table / "data/day=1", *[table] * (kind == "Hudi")):
         with pytest.raises(ConfigError, match=f"{kind} table.*@FILE"):
             read(folder)
     listed = put(tmp_path / "list.txt", f"file:{paths[2]}\r\n\nlake/t/data/day=1/1.parquet\n")

@@ -57,6 +57,8 @@ def find_chunks(reader: pq.ParquetFile, group: int, leaves: list[int]) -> list[C
 
 def chunk_ranges(reader: pq.ParquetFile, group: int, leaves: list[int]) -> list[tuple[int, int]]:
     """Where each of these leaf columns' chunks starts and ends. Raises `UnsupportedChunkError` for a damaged footer."""
+    if not leaves:  # pyarrow would divide by the batch size below, which ends the process.
+        return []
     # Where a column's footer entry is damaged, `metadata.column` aborts the process. Reading no rows raises instead.
     try:
         next(reader.reader.iter_batches(0, [group], leaves, use_threads=False), None)

@@ -38,35 +38,65 @@ class Parquet(TypedFormat):
         with file.open() as opened:
             reader = pq.ParquetReader()
             reader.open(opened, arrow_extensions_enabled=False)
-            metadata, pieces, start = reader.metadata, [], 0
-            for group in map(metadata.row_group, range(metadata.num_row_groups)):
-                # A list's count of values would weigh better, but pyarrow aborts on a damaged `group.column(i)`.
-                weight = max(group.total_byte_size, 4 * group.num_rows * group.num_columns)
-                pieces.append(Piece(file, start, start + group.num_rows, weight, group.num_rows))
-                start += group.num_rows
+            pieces, start = [], 0
+            for rows, weight in group_sizes(reader.metadata):
+                pieces.append(Piece(file, start, start + rows, weight, rows))
+                start += rows
             return reader.schema_arrow, [piece for piece in pieces if piece.stop > piece.start]
 
     def read(self, piece: FilePiece, columns: list[str], options: InputOptions, batch_rows: int) -> Iterator[Batch]:
         with piece.fragment.open() as opened:
-            reader, row = _open(opened), piece.start
-            stored = reader.schema_arrow
-            held = dict.fromkeys(stored_names(columns, stored.names))
+            reader = ParquetReader(opened)
+            held = dict.fromkeys(stored_names(columns, reader.schema_arrow.names))
             chosen = list({name: None for name in columns if name in held} | held)
-            try:
-                for batch in _read_row_range(opened, reader, chosen, batch_rows, row, piece.stop):
-                    row += len(batch)
-                    yield Batch(batch)
-            except pa.ArrowInvalid as error:
-                _check_null_arrays(reader, chosen, error)
-                if "Expected all lists to be of size" not in str(error):
-                    raise
-                # Arrow writes a null in a column of fixed-size lists, but can read it only as a plain list.
-                reader = _open(opened, _without_arrow_types(reader.metadata))
-                for batch in _read_row_range(opened, reader, chosen, batch_rows, row, piece.stop):
-                    yield Batch(batch.cast(pa.schema(map(stored.field, batch.schema.names))))
+            yield from map(Batch, read_rows(opened, reader, chosen, batch_rows, piece.start, piece.stop))
 
 
-def _check_null_arrays(reader: pq.ParquetFile, columns: list[str], error: pa.ArrowInvalid) -> None:
+class ParquetReader(pq.ParquetFile):
+    """pyarrow's reader, set to stream pages. INT96 times come in `int96_unit`, or else in nanoseconds."""
+
+    def __init__(
+        self, file: pa.NativeFile, metadata: pq.FileMetaData | None = None, int96_unit: str | None = None
+    ) -> None:
+        super().__init__(
+            file,
+            metadata=metadata,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            coerce_int96_timestamp_unit=int96_unit,
+            page_checksum_verification=True,
+            arrow_extensions_enabled=False,
+        )
+        self.int96_unit = int96_unit
+
+
+def group_sizes(metadata: pq.FileMetaData) -> list[tuple[int, int]]:
+    """Each row group's rows, and its weight as a piece."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    # A list's count of values would weigh better, but pyarrow aborts on a damaged `group.column(i)`.
+    return [(group.num_rows, max(group.total_byte_size, 4 * group.num_rows * group.num_columns)) for group in groups]
+
+
+def read_rows(
+    file: pa.NativeFile, reader: ParquetReader, columns: list[str], batch_rows: int, start: int, stop: int
+) -> Iterator[pa.RecordBatch]:
+    """The rows from `start` to `stop` of the top-level `columns`."""
+    try:
+        for batch in _read_row_range(file, reader, columns, batch_rows, start, stop):
+            start += len(batch)
+            yield batch
+    except pa.ArrowInvalid as error:
+        _check_null_arrays(reader, columns, error)
+        if "Expected all lists to be of size" not in str(error):
+            raise
+        # Arrow writes a null in a column of fixed-size lists, but can read it only as a plain list.
+        plain = ParquetReader(file, _without_arrow_types(reader.metadata), reader.int96_unit)
+        stored = reader.schema_arrow
+        for batch in _read_row_range(file, plain, columns, batch_rows, start, stop):
+            yield batch.cast(pa.schema(map(stored.field, batch.schema.names)))
+
+
+def _check_null_arrays(reader: ParquetReader, columns: list[str], error: pa.ArrowInvalid) -> None:
     """DuckDB writes a null in a fixed-size array with a level for each absent value, which pyarrow miscounts."""
     signs = ("Length spanned by list offsets", "does not have the values that the footer states")
     if (reader.metadata.created_by or "").startswith("DuckDB") and any(sign in str(error) for sign in signs):
@@ -77,17 +107,6 @@ def _check_null_arrays(reader: pq.ParquetFile, columns: list[str], error: pa.Arr
         )
 
 
-def _open(file: pa.NativeFile, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        file,
-        metadata=metadata,
-        buffer_size=_BUFFER_BYTES,
-        pre_buffer=False,
-        page_checksum_verification=True,
-        arrow_extensions_enabled=False,
-    )
-
-
 def _without_arrow_types(metadata: pq.FileMetaData) -> pq.FileMetaData:
     footer = pa.BufferOutputStream()
     metadata.write_metadata_file(footer)
@@ -95,7 +114,7 @@ def _without_arrow_types(metadata: pq.FileMetaData) -> pq.FileMetaData:
 
 
 def _read_row_group(
-    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, group: int, leaves: dict[int, str]
+    file: pa.NativeFile, reader: ParquetReader, columns: list[str], batch_rows: int, group: int, leaves: dict[int, str]
 ) -> Iterator[pa.RecordBatch]:
     """A row group's batches. Columns with long rows are read apart, and shorten the batches of the others."""
     long = LongColumns()
@@ -103,7 +122,8 @@ def _read_row_group(
         long = long_columns(file, reader, group, leaves, batch_rows) if leaves else long
 
     def in_steps(names: list[str], mean_bytes: float) -> Iterator[pa.RecordBatch]:
-        own = _open(file, reader.metadata)  # A reader has one batch size for all its iterators.
+        # A reader has one batch size for all its iterators.
+        own = ParquetReader(file, reader.metadata, reader.int96_unit)
         yield from read_in_steps(own, _read_with_pyarrow(own, group, names, 1), mean_bytes, batch_rows)
 
     streams = [in_steps(long.stepped, long.row_bytes)] if long.stepped else []
@@ -146,7 +166,7 @@ def _side_by_side(streams: list[Iterator[pa.RecordBatch]]) -> Iterator[pa.Record
 
 
 def _read_pages(
-    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, group: int
+    file: pa.NativeFile, reader: ParquetReader, columns: list[str], batch_rows: int, group: int
 ) -> Iterator[pa.RecordBatch]:
     """Batches whose float columns come from the page reader, and the others from pyarrow."""
     metadata = reader.metadata.row_group(group)
@@ -177,7 +197,7 @@ def _read_pages(
 
 
 def _read_with_pyarrow(
-    reader: pq.ParquetFile, group: int, columns: list[str], batch_rows: int
+    reader: ParquetReader, group: int, columns: list[str], batch_rows: int
 ) -> Iterator[pa.RecordBatch]:
     """Checks list lengths: pyarrow stops at the footer's row count, so corrupt levels could shift lists unnoticed."""
     metadata, rows, entries = reader.metadata.row_group(group), 0, Counter[str]()
@@ -195,7 +215,7 @@ def _read_with_pyarrow(
 
 
 def _read_row_range(
-    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], batch_rows: int, start: int, stop: int
+    file: pa.NativeFile, reader: ParquetReader, columns: list[str], batch_rows: int, start: int, stop: int
 ) -> Iterator[pa.RecordBatch]:
     sizes = (reader.metadata.row_group(group).num_rows for group in range(reader.num_row_groups))
     bounds = list(accumulate(sizes, initial=0))
@@ -216,7 +236,7 @@ def _read_row_range(
 
 
 def _prefetched(
-    file: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], groups: list[int]
+    file: pa.NativeFile, reader: ParquetReader, columns: list[str], groups: list[int]
 ) -> Generator[int, None, None]:
     """Yields `groups`. In a store, the chunks of `columns` in the current group and some after it are prefetched."""
     if not isinstance(file, RemoteFile):
