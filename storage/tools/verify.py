@@ -31,7 +31,9 @@ from ..output.folder import Output, OutputTable
 from ..output.gigl import shard_columns
 from ..output.manifest import Shard
 from ..output.run_input import RunInput
-from ..sources import Piece, Source
+from ..sources import Piece, Source, open_source
+from ..sources.options import SIDE_FILE_OPTIONS
+from ..sources.tables import TableSource, table_kind
 from ..table.packing import RowParser, batch_rows
 
 
@@ -45,7 +47,7 @@ def verify(
 ) -> list[str]:
     """Every fault found. A cached file that differs from the shards is a fault, and is removed.
 
-    `source` names the input to compare with; empty means the files that the job read. `id_file` and `label_file`
+    `source` names the input to compare with; empty means what the job read. `id_file` and `label_file`
     replace those that the job read.
     """
     side_files = {role: path for role, path in (("id", id_file), ("label", label_file)) if path}
@@ -193,9 +195,7 @@ def _check_source(table: OutputTable, paths: Sequence[str], side_files: Mapping[
             raise ConfigError(f"--{role}-file: {table.output.folder} was packed with no {role}.")
         if len(runs) > 1:
             raise ConfigError(f"--{role}-file cannot be used, since {table.output.folder} has several runs.")
-    groups = [list(group) for _, group in groupby(runs, lambda run: run.source_kind)]
-    if paths and len(groups) > 1:
-        raise ConfigError("for an output that was packed from several kinds of source, give --source without a path.")
+    groups = [runs] if paths else [list(group) for _, group in groupby(runs, lambda run: run.source_kind)]
     reopened = [pair for group in groups for pair in _reopened(group, paths, side_files, table.output.folder)]
     with contextlib.closing(_Comparison(table)) as comparison:
         for run, source in reopened:
@@ -212,9 +212,15 @@ def _check_source(table: OutputTable, paths: Sequence[str], side_files: Mapping[
 def _reopened(
     runs: list[RunInput], paths: Sequence[str], side_files: Mapping[str, str], output: str
 ) -> list[tuple[RunInput, Source[Any]]]:
-    """The input of runs that have one kind of source, each with the record of how to read it."""
-    last = runs[-1]
-    sources = last.source.reopen([run.source for run in runs], last.roles, paths, side_files, output)
+    """The sources to compare the runs' rows with, each with the record of how to read it."""
+    last, kinds = runs[-1], {run.source_kind for run in runs}
+    packed_table = last.source_kind if isinstance(last.source, TableSource) else None
+    if paths and (len(kinds) > 1 or table_kind(paths) != packed_table):  # Another kind of source, with all the rows.
+        sides = {f"{role}_file": path for role, path in side_files.items()}
+        options = last.input_options.without("snapshot", "where", *SIDE_FILE_OPTIONS).replace(**sides)
+        sources = [open_source(paths, options, output)]
+    else:
+        sources = last.source.reopen([run.source for run in runs], last.roles, paths, side_files, output)
     if len(sources) < len(runs):  # One source holds the rows of all runs, and is read as the last run read.
         skip = any(run.on_bad_row == "skip" for run in runs)
         runs = [last.model_copy(update={"on_bad_row": "skip" if skip else "fail"})]

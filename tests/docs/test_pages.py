@@ -25,6 +25,7 @@ GUIDES = [
     "python",
     "serving",
     "training",
+    "tables",
     "verify-and-clean",
 ]
 

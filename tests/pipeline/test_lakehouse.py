@@ -54,6 +54,7 @@ def test_a_table_gives_the_fit_and_bytes_of_the_same_rows_in_files(table, job, o
     assert Output(out).table().entry.fit_id == Output(tmp_path / "out").table().entry.fit_id
     np.testing.assert_array_equal(found.packed(slice(None)), expected.packed(slice(None)))
     assert found.take(["id", "day", "country"], slice(None)) == expected.take(["id", "day", "country"], slice(None))
+    assert command(capsys, "verify", out, "--source", tmp_path / "in").status == 0
 
     pinned = {"kind": table.kind, "table": table.path, "version": table.version, "filter": "price > -1.0"}
     assert json.loads((out / "manifest.json").read_text())["tables"]["default"]["runs"][0]["source"] == pinned
@@ -146,10 +147,5 @@ def test_files_and_a_moved_table_in_one_output(format, tmp_path, out, capsys):
     table.append(day(3))
     run(Config(input=table.path, output=out, append=True))
     assert len(ids_of(out)) == 180 and command(capsys, "verify", out, "--source").status == 0
-
-
-def test_a_table_is_not_appended_to_its_own_files(tmp_path, out, capsys):
-    table = Delta(tmp_path / "t", day(1))
-    run(Config(input=table.open().file_uris(), output=out, id="id"))
-    outcome = command(capsys, "run", "--input", table.path, "--output", out, "--append")
-    assert outcome.status == 3 and "would be there twice" in outcome.err
+    whole = format(tmp_path / "whole", pa.concat_tables(map(day, (1, 2, 3))).combine_chunks())
+    assert command(capsys, "verify", out, "--source", whole.path).status == 0

@@ -21,7 +21,7 @@ class PackedFiles:
     """The input files of a table's runs. `runs` has each run's source by the run's name."""
 
     def __init__(self, runs: Mapping[str, Source[InputFile]]) -> None:
-        self._runs = runs = {name: source for name, source in runs.items() if source.kind == "files"}
+        self._runs = runs
         self._by_path = {file.path: (name, file) for name, source in runs.items() for file in source.fragments}
 
     def new_files(self, found: list[InputFile], requested: InputOptions, roles: Roles) -> list[InputFile]:

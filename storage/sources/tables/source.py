@@ -24,6 +24,7 @@ from ..source import Batch, Piece, Source, Survey
 from ..unify import simple_type
 from .appending import Comparison, compare
 from .filters import check_filter, enclosed
+from .libraries import own_path
 from .records import Commit, Compaction, Part, Pin, digest
 
 TablePiece = Piece[Part]
@@ -35,6 +36,8 @@ _FILTERS_AT_ONCE = 32
 
 def has_files(folder: str, suffixes: str | tuple[str, ...] = "") -> bool:
     """Whether a folder has such a file. False without the right to look, which the search for files then reports."""
+    if files.is_remote(folder) and not files.extra_for(folder):
+        return False
     with suppress(AccessDeniedError, PermissionError):
         return any(file.path.endswith(suffixes) for file in files.filesystem(folder).walk(folder))
     return False
@@ -101,8 +104,14 @@ class TableSource(Source[Part]):
         return decode_schema(self.pin.columns)
 
     @classmethod
+    def table_path(cls, paths: Sequence[str]) -> str | None:
+        """The absolute path or URL, if `paths` name one table of this format."""
+        named = [files.absolute(path) for path in paths if not path.startswith("@")]
+        return named[0] if len(named) == len(paths) == 1 and cls.recognizes(named[0]) else None
+
+    @classmethod
     def _pinned_table(cls, paths: Sequence[str], options: InputOptions) -> Self | None:
-        if len(paths) != 1 or paths[0].startswith("@") or not cls.recognizes(path := files.absolute(paths[0])):
+        if (path := cls.table_path(paths)) is None:
             return None
         for role in options.side_files:
             raise ConfigError(f"--{role}-file goes by position, which a table's rows do not keep. Use --{role} COLUMN.")
@@ -269,9 +278,9 @@ class TableSource(Source[Part]):
             ) from None
 
     def check_duplicates(self, survey: Survey[Part], runs: Mapping[str, Self]) -> list[str]:
-        on_this_table, paths = self._runs_on_this_table(runs), {part.path for part in self.fragments}
+        on_this_table, paths = self._runs_on_this_table(runs), {own_path(part.path) for part in self.fragments}
         for name, run in runs.items():
-            if name not in on_this_table and (shared := paths & {fragment.path for fragment in run.fragments}):
+            if name not in on_this_table and (shared := paths & {own_path(each.path) for each in run.fragments}):
                 raise DataError(
                     f"--append: the run {name} has packed {min(shared)}, a file of {self.name}, so its rows would be "
                     "there twice. Pack the table with --overwrite, or append it all the same with --allow-duplicates."
@@ -309,7 +318,7 @@ class TableSource(Source[Part]):
         if not paths:
             return list(runs)
         if (found := cls._pinned_table(paths, runs[-1].options.without("snapshot"))) is None:
-            raise ConfigError(f"--source: the output was packed from {runs[-1].name}. Give one such table, or no path.")
+            raise ConfigError(f"--source: {paths[0]} is not a {cls.kind.title()} table.")
         named = {str(index): run for index, run in enumerate(runs)}
         moved = found._runs_on_this_table(named)
         return list((named | moved).values()) if moved else [found]

@@ -152,6 +152,18 @@ def test_a_moved_table_is_the_same_table(format, tmp_path):
     assert packed.append() == ids(2)
 
 
+def test_a_shallow_clone_has_the_rows_of_its_original(tmp_path):
+    table, clone = Delta(tmp_path / "t", day(1)), Delta(tmp_path / "clone", day(2))
+    [added] = table.actions("add")
+    clone.commit({"add": added | {"path": f"file://{table.path}/{added['path']}"}})
+    assert Packed(clone.path).append(where="id > 0") == ids(1, 2)
+    packed = Packed(table.path)
+    packed.append()
+    packed.path = clone.path
+    with pytest.raises(DataError, match=r"would be there twice.*--allow-duplicates"):
+        packed.append()
+
+
 def test_a_rollback_is_a_deletion(tmp_path):
     table = Iceberg(tmp_path / "t", day(1))
     packed, first = Packed(table.path), table.version
@@ -174,7 +186,8 @@ def test_a_lance_column_may_be_added_but_not_updated(tmp_path):
         packed.append()
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
 def test_any_mix_of_commits_and_reruns_packs_each_row_once(table, packed, seed):
     choose, days, files = random.Random(seed), [1], 1
     where = {"where": "country = 'jp'"} if seed % 2 else {}
