@@ -106,7 +106,7 @@ class _PackedLayer(Constants):
             return torch.ops.featpack.embedding(self._key[0], self.packed, rows, self.embedding_dim)
         if rows.is_cpu and is_eager(rows):
             return self._decode_on_cpu(self.packed, rows)
-        return self.dequantizer(self.packed.index_select(0, rows))
+        return self.dequantizer(functional.embedding(rows, self.packed))
 
     def _decode_on_cpu(self, packed: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         self.dequantizer._check(packed)

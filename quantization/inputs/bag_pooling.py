@@ -4,10 +4,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..forms import Affine
+from ..forms import Affine, Table
 from ..kernels.arrays import aligned_empty, check_out
 from ..kernels.bags import Bags, pool_rows
-from ..kernels.code_sums import CodeSums
+from ..kernels.code_sums import TABLE_BITS, CodeSums
 from .model_inputs import ModelInputs
 
 _CHUNK_VALUES, _MIN_CHUNK_ROWS = 2**17, 256  # Decoded rows stay in the second-level cache until they are pooled.
@@ -27,7 +27,7 @@ def pool_bags(inputs: ModelInputs, packed: np.ndarray, bags: Bags, mode: str, ou
     Raises:
         PackedShapeError: The packed rows have the wrong length.
     """
-    inputs.codec.check_packed(packed.shape, packed.dtype.name)
+    inputs.codec.check_packed(packed.shape, "uint8")
     check_out(out, (len(bags.bounds), inputs.width), np.float32)
     if inputs not in _code_sums:
         _code_sums[inputs] = _code_sums_of(inputs)
@@ -38,14 +38,21 @@ def pool_bags(inputs: ModelInputs, packed: np.ndarray, bags: Bags, mode: str, ou
 
 
 def _code_sums_of(inputs: ModelInputs) -> CodeSums | None:
-    """The kernel that adds codes, if the row is one run of affine codes. It then has no missing value to fill."""
+    """The kernel that sums in registers, if the row is one run of affine codes, or of short codes in a table."""
     codec = inputs.folded
-    if not (inputs.is_folded and len(codec.segments) == 1 and isinstance(segment := codec.segments[0], Affine)):
+    if not (inputs.is_folded and len(codec.segments) == 1):
         return None
+    (segment,), (span,) = codec.segments, codec.spans
     if not np.array_equal(segment.columns, np.arange(codec.width)):
         return None
-    parameters = np.stack([segment.zero + np.float32(segment.flip), segment.step, segment.offset])
-    return CodeSums(codec.spans[0].start, segment.bits, segment.order == "high", segment.flip, parameters)
+    if type(segment) is Affine:  # It has no missing value to fill.
+        parameters = np.stack([segment.zero + np.float32(segment.flip), segment.step, segment.offset])
+        return CodeSums(span.start, segment.bits, segment.order == "high", segment.flip, parameters)
+    if type(segment) is Table and segment.layout.uniform in TABLE_BITS:
+        levels = segment.values.reshape(codec.width, -1).T
+        levels = levels if inputs.filler is None else np.where(np.isnan(levels), inputs.filler, levels)
+        return CodeSums(span.start, segment.layout.uniform, segment.order == "high", 0, levels)
+    return None
 
 
 def _pool_in_chunks(inputs: ModelInputs, bags: Bags, mode: str, out: np.ndarray) -> None:

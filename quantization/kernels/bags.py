@@ -7,8 +7,8 @@ import numpy as np
 from .jit import frozen, kernel
 
 MODES = ("sum", "mean", "max")
-LOOKAHEAD = 48
-"""Rows between a prefetch and its use. A row takes a few nanoseconds to add, and about 100 to arrive from memory."""
+LOOKAHEAD = 96
+"""Rows between a prefetch and its use. On 64-byte rows in main memory, 48 was 10% slower and 192 no faster."""
 
 
 class Bags(NamedTuple):

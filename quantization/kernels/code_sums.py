@@ -1,12 +1,13 @@
-"""Sums bags of evenly spaced codes in registers, and maps each sum to floats once.
+"""Sums bags of packed rows in registers, a tile of columns at a time.
 
-A sum of `(code - zero) * step + offset` is `sum(code - zero) * step + count * offset`. The codes of a tile of columns
-are split into planes: plane p has the p-th code of every word, so that one shift and one mask unpack a whole vector.
-The planes are interleaved again only after a bag's last row.
+A sum of `(code - zero) * step + offset` is `sum(code - zero) * step + count * offset`, so evenly spaced codes become
+floats once for each bag. A tile is split into planes: plane p has the p-th code of every word, so that one shift and
+one mask unpack a whole vector. The planes are interleaved again only after a bag's last row.
 """
 
-import functools
 import itertools
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,26 +21,32 @@ from .jit import F32, I32, I64, address_of, copy_bytes, emit_prefetch, intrinsic
 from .matmul import fma
 from .memory import prefetch_output
 
+TABLE_BITS = (1, 2, 4)
 _I16 = ir.IntType(16)
 _TILES = _WIDE, _MEDIUM, _NARROW = 128, 64, 32  # Columns in a tile. A narrow one of 1-bit codes is one 32-bit word.
+_TABLE_TILE = 16  # The 16 levels of so many columns fill half of AVX-512's registers.
 _RUN = 256  # So many 8-bit codes cannot overflow a 16-bit sum.
 
 
 class CodeSums:
-    """Pools rows of codes that decode to `((code ^ flip) - zero) * step + offset`.
+    """Pools rows of codes that decode to `((code ^ flip) - zero) * step + offset`, or through a table.
 
     Args:
         first_byte: Where the codes start in a packed row.
-        bits: The width of every code: 1, 2, 4 or 8.
+        bits: The width of every code: 1, 2, 4 or 8, and for a table one of `TABLE_BITS`.
         is_high_first: Whether a byte's first code is in its high bits.
         flip: The bits to flip in every code.
-        parameters: float32 `[3, width]`: the zeros, the steps and the offsets.
+        parameters: float32 `[3, width]`: the zeros, the steps and the offsets. Or the table, `[2**bits, width]`.
     """
 
     def __init__(self, first_byte: int, bits: int, is_high_first: bool, flip: int, parameters: np.ndarray) -> None:
-        self._width = parameters.shape[1]
+        self._width, self._is_table = parameters.shape[1], len(parameters) != 3
+        if (bits not in TABLE_BITS or len(parameters) != 2**bits) if self._is_table else bits not in (1, 2, 4, 8):
+            raise ValueError(f"cannot sum codes of {bits} bits with parameters of shape {parameters.shape}")
         padded = np.pad(parameters, ((0, 0), (0, -self._width % _NARROW)))
         self._reach, places = first_byte + padded.shape[1] * bits // 8, np.arange(0, 32, bits)
+        if self._is_table and bits == 1:  # The tile is half of the word that is loaded.
+            self._reach += 2
         shifts = (places ^ (8 - bits) if is_high_first else places).astype(np.int32)
         self._parameters = aligned_empty(padded.shape, np.float32)
         self._parameters[:] = padded
@@ -56,7 +63,9 @@ class CodeSums:
                 addresses = addresses.copy()
                 addresses[is_last] += tail.ctypes.data + len(last_bytes) - end
         scratch = np.empty(_NARROW, np.float32)
-        _sum_bags(addresses, bags.weights, bags.bounds, *self._layout, self._parameters, is_mean, scratch, out)
+        _sum_bags(
+            addresses, bags.weights, bags.bounds, *self._layout, self._parameters, self._is_table, is_mean, scratch, out
+        )
 
 
 class _Run(NamedTuple):
@@ -133,32 +142,59 @@ def _weighted_sums(builder: Any, bits: int, run: _Run, zero: Any) -> tuple[Any, 
     return tile, splat(builder, builder.load(total_weight), columns)
 
 
+def _affine_tile(builder: Any, bits: int, run: _Run, is_weighted: bool, parameter: Callable[[int], Any]) -> Any:
+    steps, weight = (_weighted_sums if is_weighted else _plain_sums)(builder, bits, run, parameter(0))
+    return builder.fadd(builder.fmul(steps, parameter(1)), builder.fmul(weight, parameter(2)))
+
+
+def _table_tile(builder: Any, bits: int, run: _Run, is_weighted: bool, level: Callable[[int], Any]) -> Any:
+    """IR for a tile's sums of levels. All levels stay in registers, and each bit of a code selects half of them."""
+    levels, (word, plane) = [level(code) for code in range(2**bits)], np.divmod(np.arange(_TABLE_TILE), 32 // bits)
+    shifts = _pick(builder, plane, load(builder, run.shifts, ir.VectorType(I32, 32 // bits)))
+    to_sign = [builder.sub(splat(builder, I32(31 - bit), _TABLE_TILE), shifts) for bit in range(bits)]
+    sums = cgutils.alloca_once_value(builder, ir.Constant(levels[0].type, None))
+    with cgutils.for_range(builder, run.rows) as loop:
+        words = _pick(builder, word, _load_words(builder, run, loop.index, ir.VectorType(I32, int(word[-1]) + 1)))
+        for shift in to_sign:
+            is_set = builder.icmp_signed("<", builder.shl(words, shift), ir.Constant(words.type, None))
+            levels = [builder.select(is_set, odd, even) for even, odd in zip(levels[::2], levels[1::2], strict=True)]
+        weight = (
+            load(builder, builder.add(run.weights, builder.mul(loop.index, I64(4))), F32) if is_weighted else F32(1)
+        )
+        builder.store(fma(builder, levels[0], splat(builder, weight, _TABLE_TILE), builder.load(sums)), sums)
+    return builder.load(sums)
+
+
+def _load_row(builder: Any, first: Any, stride: Any, columns: int, row: int) -> Any:
+    return load(builder, builder.add(first, builder.mul(stride, I64(row))), ir.VectorType(F32, columns))
+
+
 @intrinsic
 def _sum_tile(_: Any, bits: Any, columns: Any, run: Any, parameters: Any, scale: Any, target: Any, adds: Any) -> Any:
     """Write `scale` times a `_Run`'s sum to a tile at `target`, or add it to what is there.
 
-    `parameters` is where the tile's zeros, steps and offsets are. Each width of code and of tile has its own loops.
+    `parameters` is where the tile's first row of parameters is, and the bytes between rows. Each width of code and of
+    tile has its own loops. A tile of `_TABLE_TILE` columns is one of a table.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        run, parameters = _Run(*cgutils.unpack_tuple(builder, args[2])), cgutils.unpack_tuple(builder, args[3])
+        run, (first, stride) = _Run(*cgutils.unpack_tuple(builder, args[2])), cgutils.unpack_tuple(builder, args[3])
         scale, target, adds = args[4:]
         actual = args[0], args[1], builder.icmp_unsigned("!=", run.weights, I64(0))
-        for case in itertools.product((1, 2, 4, 8), _TILES, (0, 1)):
-            matches = [builder.icmp_unsigned("==", a, a.type(b)) for a, b in zip(actual, case, strict=True)]
-            with builder.if_then(functools.reduce(builder.and_, matches)):
-                floats, emit_sums = ir.VectorType(F32, case[1]), _weighted_sums if case[2] else _plain_sums
-                steps, weight = emit_sums(builder, case[0], run, load(builder, parameters[0], floats))
-                step, offset = (load(builder, address, floats) for address in parameters[1:])
-                total = builder.fadd(builder.fmul(steps, step), builder.fmul(weight, offset))
-                total = builder.fmul(total, splat(builder, scale, floats.count))
+        tiles = [*itertools.product((1, 2, 4, 8), _TILES), *itertools.product(TABLE_BITS, [_TABLE_TILE])]
+        for (bits, columns), is_weighted in itertools.product(tiles, (False, True)):
+            case = zip(actual, (bits, columns, int(is_weighted)), strict=True)
+            with builder.if_then(reduce(builder.and_, [builder.icmp_unsigned("==", a, a.type(b)) for a, b in case])):
+                emit_tile = _table_tile if columns == _TABLE_TILE else _affine_tile
+                total = emit_tile(builder, bits, run, is_weighted, partial(_load_row, builder, first, stride, columns))
+                total = builder.fmul(total, splat(builder, scale, columns))
                 with builder.if_else(adds) as (later_run, first_run):
                     with later_run:
-                        store(builder, target, builder.fadd(load(builder, target, floats), total))
+                        store(builder, target, builder.fadd(load(builder, target, total.type), total))
                     with first_run:
                         store(builder, target, total)
 
-    integers = [UniTuple(types.int64, count) for count in (6, 3)]
+    integers = [UniTuple(types.int64, count) for count in (6, 2)]
     return types.void(types.int64, types.int64, *integers, types.float32, types.int64, types.boolean), generate
 
 
@@ -172,26 +208,26 @@ def _sum_bags(
     flip: int,
     shifts: np.ndarray,
     parameters: np.ndarray,
+    is_table: bool,
     is_mean: bool,
     scratch: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    width, stride = out.shape[1], 4 * parameters.shape[1]
+    width = out.shape[1]
     for bag in range(len(bounds)):
         start, stop, row = bounds[bag, 0], bounds[bag, 1], address_of(out) + 4 * width * bag
         scale, column = np.float32(1) / np.float32(max(stop - start, 1) if is_mean else 1), 0
         prefetch_output(row, 4 * width)
         while column < width:
             columns = _WIDE if column + _WIDE <= width else _MEDIUM if column + _MEDIUM <= width else _NARROW
-            zeros = address_of(parameters) + 4 * column
+            columns = _TABLE_TILE if is_table else columns
+            tile_parameters = address_of(parameters) + 4 * column, 4 * parameters.shape[1]
             is_full, byte = column + columns <= width, first_byte + (column * bits >> 3)
             target = row + 4 * column if is_full else address_of(scratch)
-            for run in range(start, max(stop, start + 1), _RUN):  # An empty bag is one run of no rows.
-                run_weights, count = address_of(weights) + 4 * run if len(weights) else 0, min(stop - run, _RUN)
-                source = address_of(addresses) + 8 * run, run_weights, count, byte, flip, address_of(shifts)
-                _sum_tile(
-                    bits, columns, source, (zeros, zeros + stride, zeros + 2 * stride), scale, target, run > start
-                )
+            for first in range(start, max(stop, start + 1), _RUN):  # An empty bag is one run of no rows.
+                run_weights, rows = address_of(weights) + 4 * first if len(weights) else 0, min(stop - first, _RUN)
+                run = address_of(addresses) + 8 * first, run_weights, rows, byte, flip, address_of(shifts)
+                _sum_tile(bits, columns, run, tile_parameters, scale, target, first > start)
             if not is_full:
                 copy_bytes(row + 4 * column, target, 4 * (width - column))
             column += columns
