@@ -245,10 +245,11 @@ def test_an_append_after_the_whole_table_needs_a_filter_and_a_later_time(service
     assert len(job(url, out, append=True, snapshot=datetime.now(UTC), allow_duplicates=True)) == 800
 
 
-def test_a_table_and_files_are_appended_to_each_other(service, tmp_path):
+def test_a_table_and_files_are_appended_to_each_other(service, tmp_path, capsys):
     pack(tmp_path, users(), id="id")
     assert ids(job(service.write(NAME, users(100, 600)), tmp_path / "out", append=True)) == list(range(700))
     assert ids(job(write_shards(tmp_path / "more", users(50, 700)), tmp_path / "out", append=True)) == list(range(750))
+    assert command(capsys, "verify", tmp_path / "out", "--source").status == 0
 
 
 def test_fit_rows_reads_a_stream_for_the_sample_and_then_once(service, tmp_path):
