@@ -284,7 +284,7 @@ def test_verify_compares_within_the_session_and_refuses_after_it(service, url, t
     [
         (["--input", "bq://shop-prod.features.user"], None, 2, "there was no such table"),
         (["--input", "bq://features.users"], None, 2, "bq://PROJECT.DATASET.TABLE"),
-        (["--input", f"bq://me:secret@{NAME}"], None, 2, "bq://PROJECT.DATASET.TABLE"),
+        (["--input", f"bq://me:secret@{NAME}"], None, 2, "holds a password"),
         (["--input", f"bq://{NAME}", "data"], None, 2, "read alone"),
         (["--snapshot", NOW - timedelta(days=1)], None, 2, "there was no such table at"),
         (["--snapshot", "2020-01-01"], None, 2, "Invalid snapshot time"),
