@@ -20,6 +20,7 @@ from ...storage.output.folder import OutputTable
 from ...storage.output.manifest import DEFAULT_TABLE, MANIFEST
 from ...storage.output.sizes import Sizes
 from ...storage.planning.config import TableConfig
+from ...storage.planning.repack import with_packed_roles
 from ...storage.planning.reuse import COLUMN_OPTIONS, SHORT_SAMPLE, lacks_extra_rows, merge_statistics
 from ...storage.tools.describe import describe_columns
 from ..config.job import Config
@@ -48,6 +49,8 @@ class ProbeOptions:
 
 def preview(config: Config, probing: ProbeOptions, *, progress: bool = False) -> dict[str, Any]:
     """Each table's forecasts under `tables`, and under `config` a config with the chosen settings."""
+    with using(config.access):
+        config = with_packed_roles(config)
     tables = config.table_configs()
     if config.append or any(table.fit for table in tables.values()):
         raise ConfigError("--fit and --append keep an earlier fit, which leaves nothing to plan. Leave them out.")

@@ -28,6 +28,7 @@ from ..sources.reshape import bfloat16_patterns
 from ..table.roles import TableSpec, unread_vector_note
 from .config import JobConfig, TableConfig
 from .partition import plan_units
+from .repack import with_packed_roles
 from .reuse import ReusedFit
 from .sample import add_sample
 from .setup import TableSetup, naming, occupied, open_base, set_up_table
@@ -79,6 +80,7 @@ def prepare(
     if config.append and not pack:
         raise ConfigError("--append needs rows to pack: use `featpack run`.")
     output, current, base = open_base(config)
+    config = with_packed_roles(config)
     if base:
         JobFolder(output, base.manifest.job).confirm()
     makers = sources or {}
@@ -97,9 +99,11 @@ def prepare(
     folder = JobFolder(
         output, name or _digest([version("featpack"), _PLAN_REVISION, request, fitting, checksum])[:JOB_DIGITS]
     )
+    while _is_expired(folder):  # Its shards would not fit together with those of a new plan.
+        folder = JobFolder(output, _digest(folder.job)[:JOB_DIGITS])
     # Planned before anything is written, so that a mistake in the options leaves no folder behind.
     planned = None if folder.read(folder.plan) else _plan_tables(tables, workers, config, pack, collect)
-    while not folder.enter("running"):
+    while _is_expired(folder) or not folder.enter("running"):
         if name:
             raise removed("by `featpack clean`")
         folder = JobFolder(output, _digest(folder.job)[:JOB_DIGITS])
@@ -147,6 +151,11 @@ def _open_table(
             other_runs = {run.name: recorded.source for run, recorded in inputs if recorded.source_kind == source.kind}
             source = source.without_packed(other_runs, requested.subset(InputOptions), setup.roles)
         return _Table(**vars(setup), source=source, other_runs=other_runs)
+
+
+def _is_expired(folder: JobFolder) -> bool:
+    content = folder.read(folder.plan)
+    return content is not None and any(table.source.is_expired() for table in parse_plan(content).tables)
 
 
 def _digest(facts: Any) -> str:

@@ -123,6 +123,10 @@ class Source(Protocol[AnyFragment]):
         """
         return None
 
+    def is_expired(self) -> bool:
+        """Whether a plan that holds this source can no longer be carried out. The same command then plans afresh."""
+        return False
+
     def survey(self, roles: Roles) -> Survey[AnyFragment]:
         """Settle the schema and divide the rows into pieces, reading as little as possible."""
 

@@ -90,7 +90,6 @@ class BigQuerySource(Source[PinnedTable]):
         return {"kind": self.kind, "table": table.path, "version": table.version, "filter": table.where}
 
     def is_expired(self) -> bool:
-        """Whether a plan that holds this source can no longer be carried out."""
         return self.reading is not None and self.reading.session.is_expired()
 
     def survey(self, roles: Roles) -> Survey[PinnedTable]:

@@ -7,7 +7,6 @@ _AS_TABLE = "Export the table as Parquet."
 _UNPACK = "Unpack it."
 _FORMATS = [
     (rb"\x89HDF\r\n\x1a\n", "an HDF5 file", _AS_ARRAY),
-    (rb'(?s)....\0\0\0\0\{"', "a safetensors file", _AS_ARRAY),
     (rb"(?s)\x80[\x04\x05]\x95....\0\0\0\0|\x80[\x02\x03](c[a-z_]{4}|\x8a\nl|[]}]q\0)", "a pickle", _AS_ARRAY),
     (rb"GGUF[\x01-\x09]\0\0\0", "a GGUF file", _AS_ARRAY),
     (rb"(?s)Ix[FM][2Ip]..\0\0", "a faiss index", "Save the matrix of its reconstruct_n with numpy.save."),

@@ -25,7 +25,7 @@ ROLES = {"id": "id", "label": "label", "features": ["emb", "a", "b"]}
 
 
 def repack(source, output, **options):
-    run(with_packed_roles(Config(input=source, output=output, **{"workers": 1, **options})))
+    run(Config(input=source, output=output, **{"workers": 1, **options}))
     return RowStore(output)
 
 
@@ -100,7 +100,7 @@ def test_a_sentinel_in_a_kept_feature_and_a_raw_feature_are_not_overlooked(tmp_p
 
 def test_a_graph_is_packed_whole_or_a_table_at_a_time(heterogeneous, tmp_path, capsys):
     old = Output(heterogeneous)
-    run(with_packed_roles(Config(input=heterogeneous, output=tmp_path / "all", bits=2, workers=1)))
+    run(Config(input=heterogeneous, output=tmp_path / "all", bits=2, workers=1))
     new = Output(tmp_path / "all")
     assert list(new.manifest.tables) == list(old.manifest.tables)
     for table in old.tables():
@@ -196,8 +196,9 @@ def test_another_programs_manifest_is_not_an_output(tmp_path):
 
 
 def test_plan_and_fit_rows(first, tmp_path, capsys):
-    (table,) = command(capsys, "plan", "--input", first, "--workers", 1, "--json").json["tables"].values()
-    assert (table["rows"], table["features"]) == (600, 7)
+    planned = command(capsys, "plan", "--input", first, "--workers", 1, "--json").json
+    (table,) = planned["tables"].values()
+    assert (table["rows"], table["features"], planned["config"]["label"]) == (600, 7, "label")
     assert len(repack(first, tmp_path / "out", fit_rows=300, bits=4)) == 600
 
 

@@ -201,12 +201,15 @@ def test_with_a_snapshot_a_stopped_job_resumes_in_its_session_and_a_finished_one
         assert len(service.sessions) == 2
 
 
-def test_after_a_session_expires_the_same_command_starts_again_in_another(service, url, tmp_path):
+@pytest.mark.parametrize("snapshot", [None, LATER], ids=["now", "earlier"])
+def test_after_a_session_expires_the_same_command_starts_again_in_another(service, url, tmp_path, snapshot):
+    service.lifetime = timedelta(minutes=1)
     fail_in_the_last_stream_of_pass_2(service, service.expire)
     with pytest.raises(FeatpackError, match=r"the read session expired .* starts again from the first row"):
-        job(url, tmp_path / "out", **TWO_SHARDS)
+        job(url, tmp_path / "out", snapshot=snapshot, **TWO_SHARDS)
     assert list(tmp_path.glob("out/jobs/*/0/receipts/*")) and not (tmp_path / "out/manifest.json").exists()
-    assert ids(job(url, tmp_path / "out", **TWO_SHARDS)) == list(range(600))
+    assert ids(job(url, tmp_path / "out", snapshot=snapshot, **TWO_SHARDS)) == list(range(600))
+    assert len(service.sessions) == 4
 
 
 def test_any_refusal_after_the_end_of_a_session_is_its_expiry(service, url):
