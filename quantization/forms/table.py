@@ -125,7 +125,7 @@ class Table(Segment):
         self.layout.pack(codes, out)
 
     def _decode(self, addresses: np.ndarray, out: np.ndarray) -> None:
-        if 0 < self.layout.uniform <= table_decode.MAX_BITS:
+        if self.layout.uniform and table_decode.is_faster(self.layout.uniform, len(self.bits)):
             table_decode.select_rows(addresses, self.size, self.layout.uniform, *self._vectors, out)
         elif self.layout.uniform:
             _decode_bytes(addresses, self.size, self._byte_values, out)

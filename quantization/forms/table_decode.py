@@ -15,7 +15,14 @@ from ..kernels.memory import OUTPUT_AHEAD, touch_bytes
 from .affine_decode import LINE, RUN_BYTES, RUN_ROWS, load_codes
 
 # 4 bits take 15 selections. Without AVX-512, one look-up for each byte is faster than those.
-MAX_BITS = 4 if binding.get_host_cpu_features().get("avx512f") else 2
+_MAX_BITS = 4 if binding.get_host_cpu_features().get("avx512f") else 2
+# Measured: a column beyond the last whole group loses about as much time as this many columns in groups save.
+_TAIL_COST = 6
+
+
+def is_faster(bits: int, width: int) -> bool:
+    """Whether `select_rows` beats a look-up for each byte, on `width` codes of 1, 2, 4 or 8 bits."""
+    return bits <= _MAX_BITS and _TAIL_COST * (width % LINE) <= width
 
 
 def level_vectors(levels: np.ndarray) -> np.ndarray:
