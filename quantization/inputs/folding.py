@@ -124,9 +124,8 @@ class _Folder:
     def _levels(self, segment: Affine | Table, targets: np.ndarray, kept: np.ndarray) -> np.ndarray:
         """The normalized levels of these columns, concatenated."""
         normalization = self._normalization.take(targets[kept])
-        if isinstance(
-            segment, Affine
-        ):  # Rounds as a folded affine map does, so that no value depends on the selection.
+        if isinstance(segment, Affine):
+            # Round as a folded affine map does, so that no value depends on the selection.
             levels = np.transpose(self._affine(segment, targets, kept).levels())
             return normalization.only(normalization.is_ranked)(levels).T.reshape(-1)
         sizes = 1 << segment.bits[kept]
