@@ -22,7 +22,8 @@ import sys, numpy
 from featpack.storage import pack
 x = numpy.random.default_rng(0).standard_normal((1000, 128), dtype="f4")
 pack(x, sys.argv[1] + "/fit", bits=4)
-pack((x * (1 + step / 1e6) for step in range(int(sys.argv[2]) // 1000)), sys.argv[1] + "/rows", fit=sys.argv[1] + "/fit")
+batches = (x * (1 + step / 1e6) for step in range(int(sys.argv[2]) // 1000))
+pack(batches, sys.argv[1] + "/rows", fit=sys.argv[1] + "/fit")
 """
 
 

@@ -19,6 +19,11 @@ def bit_field(words: torch.Tensor, shift: torch.Tensor | int, mask: torch.Tensor
     return torch.bitwise_right_shift(words, shift) & mask
 
 
+def _own_tensor(array: np.ndarray) -> torch.Tensor:
+    """A contiguous copy in torch's own memory, which `torch.export.save` needs."""
+    return torch.from_numpy(array).clone(memory_format=torch.contiguous_format)
+
+
 class Constants(torch.nn.Module):
     """A module with constant tensors, which move between devices but ignore changes of dtype."""
 
@@ -26,9 +31,9 @@ class Constants(torch.nn.Module):
         """Keep arrays as tensors. Floats are plain attributes, since mixed-precision wrappers cast float buffers."""
         for name, array in arrays.items():
             if array.dtype.kind == "f":
-                setattr(self, name, torch.from_numpy(np.array(array, np.float32)))
+                setattr(self, name, _own_tensor(np.array(array, np.float32)))
             else:
-                self.register_buffer(name, torch.from_numpy(np.array(array)), persistent=False)
+                self.register_buffer(name, _own_tensor(np.array(array)), persistent=False)
 
     def integers(self, name: str, like: torch.Tensor) -> torch.Tensor:
         """The integer buffer `name`, on the device of `like`."""
