@@ -125,7 +125,7 @@ class Codec(Plain):
             ConfigError: `x` or `out` has the wrong shape or type, or a frame lacks a column.
             BadValueError: A value cannot be encoded, such as a missing one with neither a fill nor a mask bit.
         """
-        x = float_matrix(select_columns(x, self.frame_columns), self.width)
+        x = float_matrix(select_columns(x, self.frame_columns, self.width), self.width)
         out = output_array(out, (len(x), self.bytes_per_row), np.uint8)
         for rows in self.chunks(len(x)):
             try:
@@ -291,7 +291,7 @@ class Codec(Plain):
         Returns:
             uint8 `[rows, bytes_per_row]`.
         """
-        x, imputed = self._resolve_missing(float_matrix(select_columns(x, self.frame_columns), self.width))
+        x, imputed = self._resolve_missing(float_matrix(select_columns(x, self.frame_columns, self.width), self.width))
         parts = [s.reference_encode((x if isinstance(s, Mask) else imputed)[:, s.columns]) for s in self.segments]
         return np.concatenate(parts, axis=1)
 

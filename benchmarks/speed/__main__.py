@@ -27,6 +27,11 @@ PARTS = {
     "many_classes": "outputs",
     "small_pack": "in_memory",
     "packed_iterator": "in_memory",
+    "tables": "tables",
+    "selections": "selections",
+    "normalizing": "normalize",
+    "bags": "embeddings",
+    "search": "embeddings",
     "ten_billion": "paper",
 }
 

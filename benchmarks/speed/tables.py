@@ -1,12 +1,12 @@
-"""Whole jobs on a table, against the same jobs on the same Parquet files as a folder. Prints a Markdown table.
+"""Whole jobs on a table, against the same jobs on the same Parquet files as a folder.
 
 The Delta and Iceberg tables are made of the folder's own files. Lance has its own file format, and so no target.
 """
 
-import argparse
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import lance
@@ -41,18 +41,12 @@ def _job(source: Path) -> list[str]:
     return [str(Path(sys.executable).with_name("featpack")), *words]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    parser.add_argument("--rows", type=int, default=2_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    print("| Figure | Ratio | Target | | Details |\n|---|---:|---|---|---|")
-    for layout in arguments.only:
-        folder = dataset(layout, arguments.rows)
+def tables(rows: int, repeats: int) -> Iterator[Figure]:
+    for layout in LAYOUTS:
+        folder = dataset(layout, rows // 2)
         jobs = {name: _job(path) for name, path in ({"folder": folder} | _tables(folder)).items()}
         run_once(jobs["folder"])  # Compiles the kernels, and fills the page cache.
-        costs = run_all(jobs, arguments.repeats)
+        costs = run_all(jobs, repeats)
         for name, target in TARGETS.items():
             own, plain = costs[name], costs["folder"]
             detail = ", against ".join(
@@ -60,8 +54,4 @@ def main() -> None:
                 for cost in (own, plain)
             )
             what = f"Job time from {name} over that from a folder, {LAYOUTS[layout]}"
-            print(Figure(what, own.seconds / plain.seconds, target, detail), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            yield Figure(what, own.seconds / plain.seconds, target, detail)

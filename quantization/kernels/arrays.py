@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import BadValueError, ConfigError, did_you_mean
-from .frames import as_numpy, frame_blocks, is_hugging_face
+from .frames import as_numpy, frame_blocks, holds_vectors, is_hugging_face
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -35,15 +35,19 @@ def _labels(frame: Any) -> list[Any]:
     return list(frame.column_names if hasattr(frame, "column_names") else getattr(frame, "columns", ()))
 
 
-def select_columns(x: Any, name_lists: Sequence[Sequence[str]]) -> Any:
+def select_columns(x: Any, name_lists: Sequence[Sequence[str]], width: int | None = None) -> Any:
     """Select a frame's columns by the first of `name_lists` whose names it all has.
 
     An array, or a frame with none of the names, is returned as it is. One with only some is a `ConfigError`.
+    A list shorter than `width` names vector columns, so it does not apply to a frame of `width` scalars.
     """
     present = column_names(x) if name_lists else []
     if not present:
         return x
     labels = dict(zip(present, _labels(x), strict=True))
+    name_lists = [names for names in name_lists if labels.keys() & set(names)]
+    if len(present) == width and any(len(names) < width for names in name_lists) and not holds_vectors(x):
+        name_lists = [names for names in name_lists if len(names) == width]
     for names in name_lists:
         if present == names:
             return x
@@ -55,12 +59,11 @@ def select_columns(x: Any, name_lists: Sequence[Sequence[str]]) -> Any:
                 return x.select_columns(selected)
             return x.select(selected) if hasattr(x, "column_names") else x[selected]
     for names in name_lists:
-        if labels.keys() & set(names):
-            absent = next(name for name in names if name not in labels)
-            raise ConfigError(
-                f"the frame has no column {absent!r}.{did_you_mean(absent, labels.keys() - set(names))} "
-                "To match its columns by position, pass it as a NumPy array."
-            )
+        absent = next(name for name in names if name not in labels)
+        raise ConfigError(
+            f"the frame has no column {absent!r}.{did_you_mean(absent, labels.keys() - set(names))} "
+            "To match its columns by position, pass it as a NumPy array."
+        )
     return x
 
 

@@ -38,6 +38,11 @@ def frame_table(frame: Any) -> "pa.Table":
     return table.select(range(len(frame.columns))) if hasattr(frame, "index") else table
 
 
+def holds_vectors(frame: Any) -> bool:
+    """Whether a data frame has a column of lists or arrays."""
+    return any(getattr(kind, "storage_type", kind).num_fields for kind in frame_table(frame).schema.types)
+
+
 def frame_blocks(frame: Any) -> dict[str, np.ndarray] | None:
     """A frame's columns as numbers: `[rows]` for scalars and `[rows, width]` for vectors, with NaN for nulls.
 

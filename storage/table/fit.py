@@ -49,7 +49,7 @@ class Fit:
         self.means = checked_array("means", self.means, np.float32, self.codec.width)
         if self.layout.width != self.codec.width:
             raise ValueError(f"{self.layout.width} features for a codec of {self.codec.width}")
-        self.codec.frame_columns = [self.layout.feature_names]
+        self.codec.frame_columns = [self.layout.feature_names, list(self.layout.spans)]
 
     @cached_property
     def fit_id(self) -> str:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from featpack import storage
 from featpack.pipeline import Config, run
 from featpack.pipeline.runners.staging import input_extras, worker_requirements
 from featpack.storage import Output, RowStore
@@ -149,3 +150,13 @@ def test_files_and_a_moved_table_in_one_output(format, tmp_path, out, capsys):
     assert len(ids_of(out)) == 180 and command(capsys, "verify", out, "--source").status == 0
     whole = format(tmp_path / "whole", pa.concat_tables(map(day, (1, 2, 3))).combine_chunks())
     assert command(capsys, "verify", out, "--source", whole.path).status == 0
+
+
+def test_a_table_s_filter_does_not_pass_to_files_or_memory_that_are_appended(tmp_path, out):
+    table = Delta(tmp_path / "t", day(1))
+    pq.write_table(day(2), tmp_path / "more.parquet")
+    for name in ("files", "memory"):
+        run(Config(input=table.path, output=out / name, id="id", where="country = 'jp'", workers=1))
+    run(Config(input=tmp_path / "more.parquet", output=out / "files", append=True, workers=1))
+    storage.pack(day(2), out / "memory", append=True)
+    assert ids_of(out / "files") == ids_of(out / "memory") == [*range(100, 160, 3), *range(200, 260)]

@@ -15,17 +15,16 @@ from ...base.columns import index_columns, with_index_columns
 from .. import open_source
 from ..files.format import row_place
 from ..files.pandas_index import absent_index, is_unnamed
-from ..hidden_vectors import candidates, first_values, settle_vectors
 from ..options import InputOptions, Roles
-from ..reshape import Conformer, logical_schema
+from ..peeking import PEEK_ROWS, peeked_schema
+from ..reshape import Conformer
 from ..sizes import bounded
 from ..source import Batch, Piece, Source, Survey
-from ..spark import vector_sizes
 from ..unify import absence_notes, unify
 from .rows import widest_row
 from .untyped import joint_schema, vector_features, with_missing_vectors
 
-_PEEK_ROWS, _PEEK_BATCHES = 1024, 64
+_PEEK_BATCHES = 64
 
 
 class Chunk(Protocol):
@@ -82,10 +81,7 @@ class ChunkedSource(Source[AllRows], Generic[AnyChunk]):
     def survey(self, roles: Roles) -> Survey[AllRows]:
         survey, untyped = self.stored_survey(roles)
         index = index_columns(survey.schema)
-        schema = logical_schema(survey.schema, self.options, roles, self._spark_width)
-        hiding = candidates(schema, roles)
-        samples = first_values(hiding, self._first_batches(hiding)) if len(hiding) else {}
-        schema, survey.unread_vectors = settle_vectors(schema, samples, self.options, roles)
+        schema, survey.unread_vectors = peeked_schema(survey.schema, self.options, roles, self._first_batches)
         survey.schema = with_index_columns(schema, index)
         self.empty_is_missing = vector_features(schema, roles) if untyped else []
         return survey
@@ -113,13 +109,7 @@ class ChunkedSource(Source[AllRows], Generic[AnyChunk]):
 
     def _first_batches(self, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         everything = Piece(self.fragments[0], 0, self._starts[-1], 0, None)
-        return (batch.data for batch in islice(self.read(everything, schema, _PEEK_ROWS), _PEEK_BATCHES))
-
-    def _spark_width(self, column: pa.Field) -> int | None:
-        sizes = (
-            int(vector_sizes(batch.column(0)).max(initial=0)) for batch in self._first_batches(pa.schema([column]))
-        )
-        return next(filter(None, sizes), None)
+        return (batch.data for batch in islice(self.read(everything, schema, PEEK_ROWS), _PEEK_BATCHES))
 
     def cut(self, piece: Piece[AllRows], parts: int) -> list[Piece[AllRows]]:
         return piece.split(parts)

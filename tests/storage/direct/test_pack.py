@@ -309,3 +309,12 @@ def test_needs_neither_beam_nor_torch(tmp_path):
         "print(sorted({'apache_beam', 'torch'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).strip() == "[]"
+
+
+def test_a_loaded_codec_finds_vector_columns_by_name(job, tmp_path):
+    frame = TABLE.to_pandas()
+    np.testing.assert_array_equal(job.fit.codec.encode(frame[["emb", "b", "a"]]), job.packed(slice(None)))
+    pack(MATRIX[:, :3], tmp_path)
+    points = pd.DataFrame(MATRIX[:, :3], columns=["x", "y", "z"])  # The matrix is the one vector column `x`.
+    store = RowStore(tmp_path)
+    np.testing.assert_array_equal(store.fit.codec.encode(points), store.packed(slice(None)))
