@@ -233,9 +233,9 @@ class Iceberg:
         self.commit(Operation.APPEND if is_data else Operation.DELETE, [file], writer)
         return path
 
-    def delete_positions(self, positions, puffin=False):
-        """Delete rows of the first file with a delete file, or a deletion vector. Returns the path of that."""
-        target, path = self.data_files()[0], Path(self.path, f"data/deletes-{uuid.uuid4()}")
+    def delete_positions(self, positions, puffin=False, file=0):
+        """Delete rows of a file with a delete file, or a deletion vector. Returns the path of that."""
+        target, path = self.data_files()[file], Path(self.path, f"data/deletes-{uuid.uuid4()}")
         if puffin:
             path.write_bytes(_puffin(target.file_path, positions))
         else:
@@ -280,6 +280,13 @@ class Lance:
     def delete_positions(self, positions):
         ids = self.open().get_fragments()[0].take(list(positions), ["id"])["id"].to_pylist()
         self.delete(f"id IN ({', '.join(map(str, ids))})")
+
+    def update_in_place(self, rows):
+        """Rewrite some columns of the first fragment, joined by id. Its other data files stay."""
+        dataset = self.open()
+        fragment, fields = dataset.get_fragments()[0].update_columns(rows, left_on="id")
+        update = lance.LanceOperation.Update(updated_fragments=[fragment], fields_modified=fields)
+        lance.LanceDataset.commit(self.path, update, read_version=dataset.version)
 
     def compact(self):
         assert self.open().optimize.compact_files().fragments_removed

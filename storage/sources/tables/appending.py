@@ -15,6 +15,7 @@ class Comparison:
     """A version of a table, against the parts that are packed."""
 
     gained: list[Part]
+    """Parts that are not packed as they are. A Lance fragment whose columns were rewritten is also `lost`."""
     lost: list[Part]
     """Packed parts that the version does not have as they were."""
     undone: list[Compaction]
@@ -23,7 +24,9 @@ class Comparison:
 def _has(parts: dict[str, Part], old: Part) -> bool:
     """Whether `old` is among the parts with the same values. It may have gained columns."""
     new = parts.get(old.key)
-    return new is not None and new.added_files[: len(old.added_files)] == old.added_files
+    if new is None or set(old.null_fields) & set(new.added_fields):
+        return False
+    return new.added_files[: len(old.added_files)] == old.added_files
 
 
 def compare(current: Iterable[Part], packed: Iterable[Part], compactions: Iterable[Compaction]) -> Comparison:
@@ -40,5 +43,6 @@ def compare(current: Iterable[Part], packed: Iterable[Part], compactions: Iterab
                 del parts[part.key]
             parts = {part.key: part for part in compaction.before} | parts
             undone.insert(0, compaction)
-    gained = [part for key, part in parts.items() if key not in packed_by_key]
-    return Comparison(gained, [part for part in packed_by_key.values() if not _has(parts, part)], undone)
+    lost = {key: part for key, part in packed_by_key.items() if not _has(parts, part)}
+    gained = [part for key, part in parts.items() if key not in packed_by_key or key in lost]
+    return Comparison(gained, list(lost.values()), undone)

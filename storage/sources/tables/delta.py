@@ -17,6 +17,7 @@ from ...base.records import encode_schema
 from ...filesystems import files
 from ..files.discovery import natural_key
 from ..options import InputOptions
+from .delta_pruning import prunes_exactly
 from .file_table import FileTableSource, numbered
 from .filters import enclosed, named_columns
 from .libraries import import_library, library_errors, no_snapshot, own_path, parse_snapshot
@@ -34,6 +35,7 @@ _READER_FEATURES = {
     "variantType",
     "variantType-preview",
 }
+DELTA_LOG = "/_delta_log"
 _LOADING = threading.Lock()
 
 
@@ -45,7 +47,7 @@ def _load(folder: str, version: int | None = None) -> Any:
 
 
 def _commit_path(folder: str, version: int) -> str:
-    return f"{folder}/_delta_log/{version:020}.json"
+    return f"{folder}{DELTA_LOG}/{version:020}.json"
 
 
 def _travel(table: Any, folder: str, snapshot: str) -> None:
@@ -110,10 +112,11 @@ class DeltaSource(FileTableSource):
 
     @classmethod
     def recognizes(cls, path: str) -> bool:
-        return has_files(f"{path}/_delta_log")
+        return has_files(f"{path.removesuffix(DELTA_LOG)}{DELTA_LOG}")
 
     @classmethod
     def open(cls, path: str, options: InputOptions) -> Self:
+        path = path.removesuffix(DELTA_LOG)
         table = _load(path)
         if options.snapshot is not None:
             _travel(table, path, options.snapshot)
@@ -160,11 +163,10 @@ class DeltaSource(FileTableSource):
         if len(named) and set(named.names) <= set(table.metadata().partition_columns):
             return self._in_partitions(parts, named, where) if parts else []
         ruled_out = set[str]()
-        # deltalake can prune by only some of the filters that it can evaluate.
-        with suppress(import_library("deltalake.exceptions", "delta").DeltaError):
-            ruled_out = self._paths(table, table.file_uris()) - self._paths(
-                table, table.file_uris(file_pruning_predicate=enclosed(where))
-            )
+        if prunes_exactly(where, named):
+            with suppress(Exception):  # deltalake raises no narrower class for a literal that its column cannot hold.
+                possible = table.file_uris(file_pruning_predicate=enclosed(where))
+                ruled_out = self._paths(table, table.file_uris()) - self._paths(table, possible)
         for part in parts:
             part.filtered = True
         return [part for part in parts if part.path not in ruled_out]

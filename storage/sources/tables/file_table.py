@@ -4,7 +4,7 @@ Neither library can read part of a file, and featpack's own Parquet reader is fa
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, lru_cache
 
@@ -19,7 +19,7 @@ from ..source import Batch, Piece
 from ..unify import simple_type
 from .data_files import DataFile, absent_file, reading
 from .filters import named_columns
-from .projection import Projection
+from .projection import Projection, keys_by_name
 from .records import Part
 from .source import TablePiece, TableSource
 
@@ -36,6 +36,10 @@ class FileTableSource(TableSource):
     @abstractmethod
     def passing_rows(self, batches: pa.RecordBatchReader, where: str) -> np.ndarray:
         """The values of the last column, in any order, for the rows that pass the filter."""
+
+    @cached_property
+    def column_keys(self) -> Mapping[str, object]:
+        return dict(keys_by_name(self.columns))
 
     def check_file(self, part: Part, schema: pa.Schema) -> None:
         """Raise `DataError` if the part, whose file has this schema, cannot be read."""

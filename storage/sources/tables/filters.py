@@ -7,7 +7,9 @@ from itertools import accumulate
 from ....quantization.errors import ConfigError
 
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|--[^\n]*|/\*.*?\*/""", re.DOTALL)
-_VOLATILE = re.compile(r"\b((now|today|rand|random|uuid)(?=\s*\()|current_(date|time|timestamp)\b)", re.IGNORECASE)
+_VOLATILE = re.compile(
+    r"\b((now|today|rand|random|uuid|generate_uuid)(?=\s*\()|current_(date|time|datetime|timestamp)\b)", re.IGNORECASE
+)
 
 
 def check_filter(where: str) -> None:
@@ -16,7 +18,12 @@ def check_filter(where: str) -> None:
     depths = list(accumulate(((mark == "(") - (mark == ")") for mark in code), initial=0))
     if min(depths) < 0 or depths[-1]:
         raise ConfigError(f"--where {where}: its parentheses do not match.")
-    if volatile := _VOLATILE.search(code):
+    check_repeatable(where)
+
+
+def check_repeatable(where: str) -> None:
+    """Raise `ConfigError` if the filter depends on the clock or on chance."""
+    if volatile := _VOLATILE.search(_QUOTED.sub(" ", where)):
         raise ConfigError(
             f"--where {where}: {volatile[0]} would pick other rows in each pass and retry. Write its value instead."
         )

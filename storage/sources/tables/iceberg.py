@@ -20,6 +20,7 @@ from ...filesystems import files
 from ...filesystems.remote_file import RemoteFile
 from ..options import InputOptions
 from .data_files import FORMATS, reading
+from .delta import DELTA_LOG
 from .file_table import FileTableSource
 from .iceberg_catalog import CATALOG_SCHEME, METADATA_SUFFIX, open_table
 from .libraries import import_library, library_errors, no_snapshot, own_path, parse_snapshot
@@ -91,6 +92,12 @@ class IcebergSource(FileTableSource):
 
     @classmethod
     def open(cls, path: str, options: InputOptions) -> Self:
+        # UniForm writes both kinds of metadata, and a migration leaves the old kind behind.
+        if not path.endswith(METADATA_SUFFIX) and has_files(f"{path}{DELTA_LOG}"):
+            raise ConfigError(
+                f"{path} is both a Delta and an Iceberg table, and either may lag behind the other. Name the one that "
+                f"is written to: {path}{DELTA_LOG}, or its *.metadata.json file or iceberg://CATALOG/NAMESPACE.TABLE."
+            )
         table = open_table(path)
         metadata, snapshot = table.metadata, _snapshot(table.metadata, path, options.snapshot)
         if options.snapshot is not None and snapshot.schema_id is not None:  # As in pyiceberg's own scans.
@@ -154,13 +161,15 @@ class IcebergSource(FileTableSource):
         """A delete file may be listed for all of a partition. The files that it leaves alone must keep their keys."""
 
         def targets(delete: tuple[str, str, int]) -> set[str]:
+            if delete[1] == "puffin":
+                return {vector.referenced_data_file for vector in self._deletion_vectors(users[delete], delete)}
             batches = self._delete_batches(users[delete], delete, ["file_path"])
             return {path for batch in batches for path in pc.unique(plain_array(batch.column(0))).to_pylist()}
 
-        users = {delete: part for part in parts for delete in part.delete_files if delete[1] != "puffin"}
+        users = {delete: part for part in parts for delete in part.delete_files}
         found = dict(zip(users, files.parallel_map(targets, users), strict=True))
         for part in parts:
-            part.delete_files = [each for each in part.delete_files if each not in found or part.path in found[each]]
+            part.delete_files = [each for each in part.delete_files if part.path in found[each]]
             part.key = digest(part.path, part.delete_files)
         return parts
 
@@ -168,6 +177,14 @@ class IcebergSource(FileTableSource):
         path, format, size = delete
         with reading(path, self.open_needed(part, path, size), format) as file:
             yield from file.read(columns, _DELETE_BATCH_ROWS, 0, sum(rows for rows, _ in file.groups))
+
+    def _deletion_vectors(self, part: Part, delete: tuple[str, str, int]) -> list[Any]:
+        """All those of a Puffin file."""
+        vectors, (path, _, size) = import_library("pyiceberg.table.deletion_vector", "iceberg"), delete
+        with self.open_needed(part, path, size) as opened:
+            content = opened.read()
+        with library_errors(f"the deletion vectors in {path} cannot be read"):
+            return list(vectors.deletion_vectors_from_puffin_file(vectors.PuffinFile(content)))
 
     def _unreadable(self, what: str, remedy: str) -> DataError:
         return DataError(f"{self.name} has {what}, which pyiceberg cannot read. {remedy}.")
@@ -235,16 +252,15 @@ class IcebergSource(FileTableSource):
             raise DataError(
                 f"it has no field ids, and {self.name} has no schema.name-mapping.default to find its columns."
             )
-        if any(format == "puffin" for _, format, _ in part.delete_files):  # The others have been read already.
-            self.deleted_rows(part)
 
     def deleted_rows(self, part: Part) -> np.ndarray:
         found = [np.zeros(0, np.int64)]
-        for path, format, size in part.delete_files:
-            if format == "puffin":
-                found += _deletion_vector(path, self.open_needed(part, path, size), part.path)
+        for delete in part.delete_files:
+            if delete[1] == "puffin":
+                vectors = self._deletion_vectors(part, delete)
+                found += [each.to_vector().to_numpy() for each in vectors if each.referenced_data_file == part.path]
                 continue
-            for batch in self._delete_batches(part, (path, format, size), ["file_path", "pos"]):
+            for batch in self._delete_batches(part, delete, ["file_path", "pos"]):
                 found.append(batch["pos"].filter(pc.equal(plain_array(batch["file_path"]), part.path)).to_numpy())
         return np.concatenate(found)
 
@@ -254,12 +270,3 @@ class IcebergSource(FileTableSource):
             with library_errors(f"--where {where} cannot be evaluated", ConfigError):
                 found.append(pa.table(batch).filter(expression).columns[-1].to_numpy())
         return np.concatenate(found)
-
-
-def _deletion_vector(path: str, opened: pa.NativeFile, data_file: str) -> list[np.ndarray]:
-    vectors = import_library("pyiceberg.table.deletion_vector", "iceberg")
-    with opened:
-        content = opened.read()
-    with library_errors(f"its deletion vector in {path} cannot be read"):
-        found = vectors.deletion_vectors_from_puffin_file(vectors.PuffinFile(content))
-        return [vector.to_vector().to_numpy() for vector in found if vector.referenced_data_file == data_file]

@@ -1,7 +1,7 @@
 """Lance tables, through pylance, which also reads the rows."""
 
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, lru_cache
@@ -26,6 +26,7 @@ from .source import TablePiece, TableSource, has_files
 _ADDRESS, _POSITION_BITS = "_rowaddr", 32
 # Lance's defaults read 2 GB and 16 batches ahead, for every scan.
 _SCAN_LIMITS = {"io_buffer_size": 2**27, "batch_readahead": 2, "batch_size_bytes": 2**26}
+_LEGACY_FORMAT = "0.1"
 _LOADING = threading.Lock()
 
 
@@ -56,8 +57,15 @@ def _is_bfloat16(kind: pa.DataType) -> bool:
     return getattr(item, "extension_name", None) == "lance.bfloat16"
 
 
+def _fields(fields: list[Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Lance's fields at every depth, with their dotted names."""
+    for each in fields:
+        yield prefix + each.name(), each
+        yield from _fields(each.children(), f"{prefix}{each.name()}.")
+
+
 def _field_ids(dataset: Any) -> dict[str, int]:
-    return {column.name(): column.id() for column in dataset.lance_schema.fields()}
+    return {name: each.id() for name, each in _fields(dataset.lance_schema.fields())}
 
 
 @dataclass
@@ -86,7 +94,12 @@ class LanceSource(TableSource):
             schema = dataset.scanner().projected_schema.remove_metadata()  # A blob column gives its descriptions.
         if bfloat16 := [column.name for column in schema if _is_bfloat16(column.type)]:
             options = options.replace(bfloat16=list(dict.fromkeys([*options.bfloat16, *bfloat16])))
-        return cls(options, Pin(path, path, None, dataset.version, [dataset.version], encode_schema(schema)))
+        version, columns = dataset.version, encode_schema(schema)
+        return cls(options, Pin(path, path, None, version, [version], columns, field_ids=_field_ids(dataset)))
+
+    @property
+    def column_keys(self) -> Mapping[str, object]:
+        return self.pin.field_ids
 
     def _at(self, version: int) -> Any:
         """The dataset, opened anew when temporary credentials have been renewed."""
@@ -100,12 +113,18 @@ class LanceSource(TableSource):
     def parts(self, version: int, where: str | None) -> list[Part]:
         dataset = self._at(version)
         if where is not None:
+            if dataset.data_storage_version == _LEGACY_FORMAT:
+                raise ConfigError(
+                    f"--where: {self.name} has the legacy file format {_LEGACY_FORMAT}, in which Lance cannot filter "
+                    "a range of rows. Leave --where out, or write the table again in a current format."
+                )
             with library_errors(f"--where {where} is not a filter for {self.name}", ConfigError):
                 dataset.scanner(columns=[], with_row_address=True, filter=enclosed(where)).explain_plan()
         with library_errors(f"version {version} of {self.name} cannot be read"):
-            return [self._part(fragment, version, where is not None) for fragment in dataset.get_fragments()]
+            leaves = {each.id() for _, each in _fields(dataset.lance_schema.fields()) if not each.children()}
+            return [self._part(fragment, version, where is not None, leaves) for fragment in dataset.get_fragments()]
 
-    def _part(self, fragment: Any, version: int, filtered: bool) -> Part:
+    def _part(self, fragment: Any, version: int, filtered: bool, field_ids: Collection[int] = ()) -> Part:
         metadata = fragment.metadata
         first, *added = (digest(file.path, file.fields) for file in metadata.files)
         deletions = metadata.deletion_file and metadata.deletion_file.id
@@ -119,6 +138,8 @@ class LanceSource(TableSource):
             fragment_id=metadata.id,
             rows=fragment.physical_rows,
             added_files=added,
+            added_fields=[number for file in metadata.files[1:] for number in file.fields],
+            null_fields=sorted(set(field_ids).difference(*(file.fields for file in metadata.files))),
         )
 
     def is_same_table(self, run: Self) -> bool:

@@ -1,6 +1,6 @@
 """From the columns of a data file to those of its table, which may have renamed, added and dropped some since."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from json import dumps, loads
 
@@ -27,6 +27,11 @@ class Identity:
     default: str | None = None
     """Its value where a file lacks it, from `to_text`."""
 
+    @property
+    def can_be_partition(self) -> bool:
+        """False for a field that goes by its name in the files. Delta's partition columns are not in them."""
+        return self.id is not None or not self.names
+
     @classmethod
     def of(cls, field: pa.Field) -> "Identity":
         """What `with_identities` gave the field."""
@@ -51,6 +56,14 @@ def with_identities(fields: Iterable[pa.Field], identify: Callable[[pa.Field], I
         return pa.list_(convert(kind.value_type)) if is_vector(kind) else _SMALL.get(kind, kind)
 
     return [pa.field(f.name, convert(f.type), metadata={_IDENTITY: dumps(vars(identify(f)))}) for f in fields]
+
+
+def keys_by_name(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """The dotted name and `Identity.key` of each column, and of each field of a struct."""
+    for field in fields:
+        yield prefix + field.name, Identity.of(field).key
+        if pa.types.is_struct(field.type):
+            yield from keys_by_name(field.type, f"{prefix}{field.name}.")
 
 
 def _integer_type(kind: pa.DataType) -> pa.DataType:
@@ -93,7 +106,9 @@ class Projection:
                 found = by_id.get(identity.id)
             else:
                 found = next((by_name[name] for name in identity.names if name in by_name), None)
-            self._fields.append((field, found, constants.get(identity.key, identity.default)))
+            # Without column mapping a Delta key is a bare name, which a struct's field may share with a partition.
+            value = constants.get(identity.key, identity.default) if identity.can_be_partition else identity.default
+            self._fields.append((field, found, value))
         self.columns = [found.name for _, found, _ in self._fields if found is not None]
         """The file's own names for what must be read."""
 

@@ -25,6 +25,8 @@ class Pin:
     """As JSON. Filters are bound to it."""
     catalog_io: bool = False
     """Whether an Iceberg catalog's settings, and not featpack's, give access to the files."""
+    field_ids: dict[str, int] = field(default_factory=dict)
+    """Lance: by dotted name."""
 
 
 @dataclass
@@ -51,6 +53,10 @@ class Part:
     """Lance: the fragment's rows, with the deleted ones."""
     added_files: list[str] = field(default_factory=list)
     """Lance: a digest of each data file after the first. Adding a column adds one."""
+    added_fields: list[int] = field(default_factory=list)
+    """Lance: the ids of the fields in those files."""
+    null_fields: list[int] = field(default_factory=list)
+    """Lance: those of the table's fields that are in no file. Filling one in adds a file too."""
 
 
 class Commit(NamedTuple):

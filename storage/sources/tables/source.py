@@ -1,5 +1,6 @@
 """The `Source` protocol for tables that keep versions. The protocol's docstrings say what its methods do."""
 
+import shlex
 from abc import abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -23,7 +24,7 @@ from ..sizes import bounded
 from ..source import Batch, Piece, Source, Survey
 from ..unify import simple_type
 from .appending import Comparison, compare
-from .filters import check_filter, enclosed
+from .filters import check_filter, enclosed, named_columns
 from .libraries import own_path
 from .records import Commit, Compaction, Part, Pin, digest
 
@@ -87,6 +88,11 @@ class TableSource(Source[Part]):
     @abstractmethod
     def position(self, piece: TablePiece, row: int) -> int:
         """Where in its part a row of `stored_batches` is, counting the rows that are left out."""
+
+    @property
+    @abstractmethod
+    def column_keys(self) -> Mapping[str, object]:
+        """By dotted name, what tells a column or a struct's field from another that later takes its name."""
 
     @property
     def name(self) -> str:
@@ -205,6 +211,8 @@ class TableSource(Source[Part]):
                     f"--append: {self.name} has been replaced by another table since the run {name} packed it. "
                     "Pack the new table with --overwrite."
                 )
+        for name, run in on_this_table.items():
+            self._check_same_keys(name, run, roles)
         same_filter = {name: run for name, run in on_this_table.items() if run.where == self.where}
         if not same_filter:
             return self
@@ -222,6 +230,18 @@ class TableSource(Source[Part]):
         compactions = [compaction for compaction in found.undone if compaction.version not in known]
         return replace(self, fragments=gained if self._has_rows(gained) else [], compactions=compactions)
 
+    def _check_same_keys(self, run_name: str, run: Self, roles: Roles) -> None:
+        """Dropping a column and adding another of its name changes every row, but no file that a run has read."""
+        then, filtered = run.column_keys, named_columns(run.where or "", run.column_keys)
+        for name in (name for name, key in self.column_keys.items() if then.get(name, key) != key):
+            holders = [name[:at] for at, mark in enumerate(f"{name}.") if mark == "."]
+            if any(each in roles.as_used or roles.stored_type(each) or each in filtered for each in holders):
+                raise DataError(
+                    f"--append: the column {name!r} of {self.name} has been replaced by another of that name since "
+                    f"the run {run_name} read it at version {run.pin.version}, so the packed rows are out of date. "
+                    "Pack the table again with --overwrite in place of --append."
+                )
+
     def _compare(self, runs: Mapping[str, Self], pending: Sequence[Part] = ()) -> Comparison:
         """This version against the runs' parts and any `pending` ones. Raises `DataError` if it has lost rows."""
         by_age = sorted(runs.values(), key=lambda run: run.pin.order)
@@ -238,7 +258,10 @@ class TableSource(Source[Part]):
                 found = compare(self.fragments, packed, known.values())
         if lost := {part.key: part for part in found.lost if self._had_rows(part)}:
             names = [name for name, run in runs.items() if any(part.key in lost for part in run.fragments)]
-            raise self._changed_rows(last, list(lost.values()), names, has_history)
+            left = [part for name in names for part in runs[name].fragments if part.key not in lost]
+            # A run cannot be replaced by one without rows.
+            replaceable = names[0] if len(names) == 1 and any(map(self._had_rows, left + found.gained)) else None
+            raise self._changed_rows(last, list(lost.values()), replaceable, has_history)
         return found
 
     def _compaction(self, commit: Commit) -> Compaction:
@@ -252,16 +275,16 @@ class TableSource(Source[Part]):
             return not part.filtered or self._has_rows([part])
         return True
 
-    def _changed_rows(self, last: Pin, lost: list[Part], runs: list[str], has_history: bool) -> DataError:
+    def _changed_rows(self, last: Pin, lost: list[Part], run: str | None, has_history: bool) -> DataError:
         problem = (
             f"rows that are packed were changed or deleted in {self.name} between version {last.version} and version "
             f"{self.pin.version}, in {listing((part.path for part in lost), 2)}."
         )
         if not has_history:
             problem += " They may only have been compacted, but the table has no history from that version to tell."
-        one_run = (
-            f", or replace the run that has those rows with --append --run-name {runs[0]}" if len(runs) == 1 else ""
-        )
+        # Without its own --where, the new run would inherit the last run's.
+        where = f" --where {shlex.quote(self.where)}" if self.where else ""
+        one_run = f", or replace the run that has those rows with --append{where} --run-name {run}" if run else ""
         return DataError(f"--append: {problem} Pack the table again with --overwrite in place of --append{one_run}.")
 
     def _check_backfill(self, gained: list[Part], runs: Mapping[str, Self]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+from pyiceberg.types import DoubleType
 
 from featpack.quantization import ConfigError, DataError
 from featpack.storage.sources import InputOptions, Roles, load_source, open_source
@@ -19,11 +20,11 @@ class Packed:
     def __init__(self, path):
         self.path, self.runs, self.ids = str(path), {}, {}
 
-    def append(self, name=None, **options):
+    def append(self, name=None, roles=None, **options):
         """Returns the new ids, sorted."""
         name, options = name or f"run{len(self.runs)}", InputOptions(**options)
         others = {key: run for key, run in self.runs.items() if key != name}
-        source = open_source([self.path], options).without_packed(others, options, Roles())
+        source = open_source([self.path], options).without_packed(others, options, roles or Roles())
         if not source.fragments:
             return []
         survey = source.survey(Roles())
@@ -184,6 +185,80 @@ def test_a_lance_column_may_be_added_but_not_updated(tmp_path):
     table.open().merge_insert("id").when_matched_update_all().execute(pa.table({"id": [105], "price": [9.0]}))
     with pytest.raises(DataError, match="changed or deleted"):
         packed.append()
+
+
+def test_a_lance_column_of_nulls_that_is_filled_in_is_a_change(tmp_path):
+    table = Lance(tmp_path / "t", day(1))
+    table.open().add_columns(pa.field("score", pa.float64()))
+    packed = Packed(table.path)
+    packed.append()
+    table.open().add_columns({"twice": "price * 2"})
+    assert packed.append() == []
+    table.update_in_place(pa.table({"id": [105], "score": [9.0]}))
+    with pytest.raises(DataError, match="changed or deleted"):
+        packed.append()
+
+
+def test_lance_rows_that_pass_the_filter_once_a_column_is_rewritten_are_new(tmp_path):
+    table = Lance(tmp_path / "t", day(1))
+    table.append(day(2))
+    table.open().add_columns({"ready": "day = 2"})
+    packed = Packed(table.path)
+    assert packed.append(where="ready") == ids(2)
+    table.update_in_place(pa.table({"id": [105], "ready": [True]}))
+    assert packed.append(where="ready") == [105]
+    assert packed.append(where="ready") == []
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_column_that_was_replaced_by_another_of_its_name_is_a_change_if_it_is_used(format, tmp_path):
+    mapped = {"configuration": {"delta.columnMapping.mode": "name"}} if format is Delta else {}
+    table = format(tmp_path / "t", day(1), **mapped)
+    packed, filtered = Packed(table.path), Packed(table.path)
+    packed.append()
+    filtered.append(where="price > 0 OR price IS NULL")
+    if format is Lance:
+        table.open().drop_columns(["price"])
+        table.open().add_columns({"price": "cast(id AS double)"})
+    elif format is Iceberg:
+        table.table.update_schema().delete_column("price").commit()
+        table.table.update_schema().add_column("price", DoubleType()).commit()
+    else:
+        other = {"delta.columnMapping.id": 99, "delta.columnMapping.physicalName": "col-99"}
+        table.change_schema(lambda fields: fields[3].update(metadata=other))
+    assert packed.append(roles=Roles(features=("emb",))) == []
+    message = r"the column 'price' .* has been replaced .* --overwrite"
+    for roles in (Roles(features=("price",)), Roles(stored=pa.schema({"price": pa.float64()}))):
+        with pytest.raises(DataError, match=message):
+            packed.append(roles=roles)
+    with pytest.raises(DataError, match=message):
+        filtered.append(where="price > 0 OR price IS NULL")
+
+
+def test_the_way_out_names_the_filter_and_is_not_a_run_without_rows(table, packed):
+    table.append(day(2))
+    packed.append("first", where="id < 200")
+    table.delete("id = 105")
+    with pytest.raises(DataError, match=r"--append --where 'id < 200' --run-name first\.$"):
+        packed.append(where="id < 200")
+    table.delete("id < 200")
+    packed = Packed(table.path)
+    packed.append("second")
+    table.append(day(3))
+    packed.append("third")
+    table.delete("day = 2")
+    with pytest.raises(DataError, match=r"--overwrite in place of --append\.$"):
+        packed.append()
+
+
+@pytest.mark.parametrize("puffin", [False, True])
+def test_iceberg_deletes_in_a_new_file_leave_the_packed_ones_alone(tmp_path, puffin):
+    table = Iceberg(tmp_path / "t", day(1))
+    packed = Packed(table.path)
+    packed.append()
+    table.append(day(2))
+    table.delete_positions([5], puffin, file=1)
+    assert packed.append() == [i for i in ids(2) if i != 205]
 
 
 @pytest.mark.slow

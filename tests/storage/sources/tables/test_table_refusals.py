@@ -10,8 +10,9 @@ from pyiceberg.manifest import DataFileContent
 
 from featpack.storage.errors import AccessDeniedError, StoreUnavailableError
 from featpack.storage.sources.tables.libraries import library_errors
+from support.inputs import read
 from support.jobs import command
-from support.tables import FORMATS, Delta, Iceberg, day
+from support.tables import FORMATS, Delta, Iceberg, Lance, day
 
 
 @pytest.fixture(scope="module", params=FORMATS)
@@ -149,3 +150,17 @@ def test_a_library_error_keeps_its_kind_and_loses_its_secrets(monkeypatch, text,
     with pytest.raises(kind) as raised, library_errors("it failed", settings=[("s3.secret-access-key", "hunter2")]):
         raise OSError(f"{text}: hunter1 hunter2 postgresql://me:hunter3@db/x https://s/y?X-Amz-Signature=hunter4")
     assert "hunter" not in str(raised.value) and "@db/x" in str(raised.value)
+
+
+def test_a_folder_that_is_both_a_delta_and_an_iceberg_table(refusal, tmp_path):
+    stale = Iceberg(tmp_path / "t", day(1))
+    Delta(stale.path, day(2))
+    assert f"Name the one that is written to: {stale.path}/_delta_log" in refusal(2, stale.path)
+    for path, number in ((f"{stale.path}/_delta_log/", 2), (stale.table.metadata_location, 1)):
+        assert read(path).columns["id"] == day(number)["id"].to_pylist()
+
+
+def test_a_filter_on_a_lance_table_in_the_legacy_format(refusal, tmp_path):
+    table = Lance(tmp_path / "t", day(1), data_storage_version="legacy")
+    assert "legacy file format" in refusal(2, table.path, "--where", "id > 130")
+    assert len(read(table.path).table) == 60

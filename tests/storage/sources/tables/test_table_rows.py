@@ -228,3 +228,61 @@ def test_a_delta_table_behind_a_link(tmp_path):
     Path(tmp_path / "link").symlink_to(table.path)
     assert by_id(read(tmp_path / "link", where="id < 200").table) == by_id(table.rows("id < 200"))
     assert len(open_source([str(tmp_path / "link")], InputOptions(where="id < 200")).fragments) == 3
+
+
+def test_a_struct_field_does_not_take_the_value_of_a_delta_partition_of_its_name(tmp_path):
+    table = Delta(tmp_path / "t", pa.table({"id": [1], "day": [5], "s": [{"a": 1}]}), ["day"])
+    table.append(pa.table({"id": [2], "day": [6], "s": [{"a": 1, "day": 9}]}), schema_mode="merge")
+    assert [row["s"]["day"] for row in by_id(read(table.path).table)] == [None, 9]
+
+
+@pytest.fixture(scope="module")
+def two_files(tmp_path_factory):
+    """A Delta table with the id 2 in one file and 10 in the other."""
+
+    def row(n):
+        columns = {"id": [n], "tiny": pa.array([n], pa.int8()), "text": [str(n)], "s": [{"a": n}], "My Col": [n]}
+        columns |= {"money": pa.array([Decimal(f"{n}.25")], pa.decimal128(9, 2))}
+        columns |= {"single": pa.array([n + 0.1], pa.float32()), "x": [n + 0.5]}
+        columns |= {"day": [datetime.date(2020, 1, n)], "seen": [datetime.datetime(2020, 1, n, tzinfo=datetime.UTC)]}
+        return pa.table(columns)
+
+    table = Delta(tmp_path_factory.mktemp("lake") / "t", row(2))
+    table.append(row(10))
+    return table
+
+
+@pytest.mark.parametrize(
+    ("where", "ids"),
+    [
+        ("id < 2.5", [2]),
+        ("x > 0 AND 2.5 > id", [2]),
+        ("id NOT IN (2.5)", [2, 10]),
+        ("id < cast(2.5 AS double)", [2]),
+        ("s.a < 25e-1", [2]),
+        ("tiny < 300", [2, 10]),
+        ("money < 2.251", [2]),
+        ("single < 2.1", [2]),
+        ("text > 5", [10]),
+        ("day < timestamp '2020-01-02 12:00:00'", [2]),
+    ],
+)
+def test_no_delta_file_is_ruled_out_by_a_literal_of_another_type(two_files, where, ids):
+    assert sorted(read(two_files.path, where=where).columns["id"]) == ids
+    assert sorted(two_files.rows(where)["id"].to_pylist()) == ids
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "id<=2",
+        "NOT (id BETWEEN 3 AND 20) AND text IS NOT NULL",
+        "text IN ('2', 'it''s') OR x < 2.75",
+        "day = date '2020-01-02' and s.a = 2",
+        '"My Col" = 2',
+        "seen < '2020-01-03T00:00:00Z'",
+    ],
+)
+def test_delta_files_are_ruled_out_by_literals_of_their_columns_types(two_files, where):
+    assert len(open_source([two_files.path], InputOptions(where=where)).fragments) == 1
+    assert read(two_files.path, where=where).columns["id"] == [2]
