@@ -7,6 +7,7 @@ from typing import Self
 
 from ....quantization.errors import ConfigError
 from ..options import InputOptions
+from ..tables.filters import check_repeatable
 
 SCHEME = "bq://"
 # An old project's id may start with a domain, as in example.com:project. The bq tool writes PROJECT:DATASET.TABLE.
@@ -30,10 +31,12 @@ class PinnedTable:
 
     @classmethod
     def parse(cls, url: str, options: InputOptions) -> Self:
-        """The table of a `bq://` URL, at `--snapshot` or else now. Raises `ConfigError` if either is invalid."""
+        """The table of a `bq://` URL, at `--snapshot` or else now. Raises `ConfigError` for invalid options."""
         if not (match := _NAME.fullmatch(url.removeprefix(SCHEME))):
             raise ConfigError(f"--input {url}: name a BigQuery table as bq://PROJECT.DATASET.TABLE.")
-        return cls(match[1], match[2], match[3], _snapshot_time(options.snapshot), options.where)
+        where = (options.where or "").strip()  # Appends compare filters as text.
+        check_repeatable(where)
+        return cls(match[1], match[2], match[3], _snapshot_time(options.snapshot), where or None)
 
     @property
     def version(self) -> str:

@@ -237,6 +237,12 @@ def test_appends_by_filter(service, url, tmp_path):
     assert ids(store) == list(range(800)) and "replaced" not in json.dumps(store.table.quality()["warnings"])
 
 
+def test_space_around_a_filter_does_not_make_it_another(service, url, tmp_path):
+    job(url, tmp_path / "out", where="day = 1")
+    with pytest.raises(DataError, match="has packed the rows where day = 1 as of"):
+        job(url, tmp_path / "out", where=" day = 1\n", append=True)
+
+
 def test_an_append_after_the_whole_table_needs_a_filter_and_a_later_time(service, url, tmp_path):
     job(url, out := tmp_path / "out", snapshot=LATER)
     service.write(NAME, users(700))
@@ -294,6 +300,8 @@ def test_verify_compares_within_the_session_and_refuses_after_it(service, url, t
         (["--snapshot", NOW + timedelta(days=1)], None, 2, "in the future"),
         (["--snapshot", "12"], None, 2, "is a time, such as"),
         (["--where", "dya = 1"], None, 2, "--where a SQL condition"),
+        (["--where", "RAND() < 0.1"], None, 2, "RAND would pick other rows"),
+        (["--where", "day < CURRENT_DATETIME()"], None, 2, "Write its value instead"),
         (["--where", "day = 9"], None, 3, "the input has no rows"),
         (["--label", "dya"], None, 2, "Did you mean 'day'"),
         (["--id-file", "ids.txt"], None, 2, "goes by row order"),
