@@ -15,10 +15,10 @@ from ..quantization.errors import ConfigError, DataError, listing
 from ..quantization.statistics.summary import Summary
 from ..quantization.statistics.table import Statistics
 from ..storage import Fit, load_fit
-from ..storage.base.columns import is_numeric, is_vector
+from ..storage.base.columns import is_fractional, is_numeric, is_vector
 from ..storage.base.records import decode_schema, encode_schema
-from ..storage.sources import Batch, InputOptions
-from ..storage.sources.chunks.rows import widest_row
+from ..storage.sources import Batch, InputOptions, Roles
+from ..storage.sources.chunks.rows import is_untyped
 from ..storage.sources.chunks.source import AllRows
 from ..storage.sources.chunks.untyped import joint_schema, vector_features, with_absent_keys, with_missing_vectors
 from ..storage.sources.in_memory import conform_batch
@@ -53,7 +53,8 @@ class FitQuantizer(beam.PTransform):
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         if not batches.windowing.is_default():
             raise ConfigError("FitQuantizer fits all rows at once, so it needs the global window.")
-        split = batches | "Batch" >> beam.ParDo(ToBatches(tag_untyped=True)).with_outputs(UNTYPED, main="typed")
+        to_batches = ToBatches(self._options.hints(self._options).ignores, tag_untyped=True)
+        split = batches | "Batch" >> beam.ParDo(to_batches).with_outputs(UNTYPED, main="typed")
         # Rows have no types of their own, so their batches wait until all have been seen. Arrow batches do not.
         shapes = split[UNTYPED] | "Shape" >> beam.Map(_shape) | "Shapes" >> beam.Distinct()
         gather_rows = beam.ParDo(_GatherUntyped(self._options), beam.pvalue.AsList(shapes))
@@ -152,8 +153,7 @@ class _GatherUntyped(_Gather):
         if self._conform is None:
             schemas = list(map(decode_schema, sorted({schema for schema, _ in shapes})))
             groups = [(schema, [AllRows("some rows")]) for schema in schemas]
-            widest = [widest_row(schema) or [] for schema in schemas]
-            self._conform = Conformer(joint_schema(groups, widest, self._hints, lambda *_: True), InputOptions(), {})
+            self._conform = Conformer(joint_schema(groups, self._hints, lambda *_: True), InputOptions(), {})
             self._widths = dict(sorted(width for _, widths in shapes for width in widths))
         batch = conform_batch(self._conform(Batch(batch)).data, self._hints, self._widths, self._config.bfloat16)
         self._add(with_missing_vectors(batch, vector_features(batch.schema, self._hints)))
@@ -197,7 +197,27 @@ class Quantize(beam.PTransform):
             fit = beam.pvalue.AsSingleton(fit)
         elif isinstance(fit, str | os.PathLike):
             fit = load_fit(fit)
-        return batches | "Batch" >> beam.ParDo(ToBatches()) | "Pack" >> beam.ParDo(_Pack(self._roles), fit)
+        to_batches = ToBatches(self._roles.hints(FitOptions()).ignores)
+        return batches | "Batch" >> beam.ParDo(to_batches) | "Pack" >> beam.ParDo(_Pack(self._roles), fit)
+
+
+def _check_keys(schema: pa.Schema, hints: Roles) -> None:
+    """A row may leave a missing feature out. Refuse rows that seem rather to have it under another name."""
+    needed, present = {*hints.features, *hints.sparse}, set(schema.names)
+    absent = {_spelling(name): name for name in hints.features if name not in present}
+    for field in (field for field in schema if field.name not in needed):
+        if field.name in hints.as_exact or field.name in hints.as_dropped:
+            continue
+        if _spelling(field.name) in absent or (absent and is_fractional(field.type) and needed.isdisjoint(present)):
+            wanted = absent.get(_spelling(field.name), next(iter(absent.values())))
+            raise DataError(
+                f"some rows lack the fit's column {wanted!r}, and have {field.name!r}, which the fit does not know. "
+                "Rename that key, or name it in `keep` or `drop` if it is no feature."
+            )
+
+
+def _spelling(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))
 
 
 class _Pack(beam.DoFn):
@@ -210,7 +230,8 @@ class _Pack(beam.DoFn):
     def process(self, given: pa.RecordBatch, fit: Fit) -> Iterator[pa.RecordBatch]:
         hints = self._roles.hints(fit.fit_options, fit)
         batch = conform_batch(given, hints, fit.layout.widths)
-        if widest_row(given.schema) is not None:
+        if is_untyped(given.schema):
+            _check_keys(batch.schema, hints)
             batch = Conformer(with_absent_keys(batch.schema, hints), InputOptions(), {})(Batch(batch)).data
             batch = with_missing_vectors(batch, vector_features(batch.schema, hints))
         if self._schema is None or not batch.schema.equals(self._schema):

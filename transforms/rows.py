@@ -8,7 +8,7 @@ import pyarrow as pa
 from apache_beam.utils.windowed_value import WindowedValue
 
 from ..storage.sources.chunks.convert import Batcher, MemoryChunk, element_chunks
-from ..storage.sources.chunks.rows import widest_row
+from ..storage.sources.chunks.rows import Ignores, is_untyped
 
 UNTYPED = "untyped"
 
@@ -19,8 +19,8 @@ class ToBatches(beam.DoFn):
     With `tag_untyped`, batches whose types were inferred from rows go to the output `UNTYPED`.
     """
 
-    def __init__(self, tag_untyped: bool = False) -> None:
-        self._tag_untyped = tag_untyped
+    def __init__(self, ignores: Ignores, tag_untyped: bool = False) -> None:
+        self._ignores, self._tag_untyped = ignores, tag_untyped
 
     def start_bundle(self) -> None:
         self._batchers: dict[Any, Batcher] = {}
@@ -29,7 +29,7 @@ class ToBatches(beam.DoFn):
         if isinstance(element, pa.RecordBatch | pa.Table):
             yield from filter(len, element.to_batches() if isinstance(element, pa.Table) else [element])
             return
-        for chunk in element_chunks(self._batchers.setdefault(window, Batcher()), "an element", element):
+        for chunk in element_chunks(self._batchers.setdefault(window, Batcher(self._ignores)), "an element", element):
             yield from (self._tagged(chunk, batch) for batch in _batches(chunk))
 
     def finish_bundle(self) -> Iterator[Any]:
@@ -39,7 +39,7 @@ class ToBatches(beam.DoFn):
                     yield self._tagged(chunk, WindowedValue(batch, window.max_timestamp(), [window]))
 
     def _tagged(self, chunk: MemoryChunk, output: Any) -> Any:
-        is_tagged = self._tag_untyped and widest_row(chunk.schema) is not None
+        is_tagged = self._tag_untyped and is_untyped(chunk.schema)
         return beam.pvalue.TaggedOutput(UNTYPED, output) if is_tagged else output
 
 

@@ -104,7 +104,8 @@ class _Stage(beam.DoFn):
 
     def start_bundle(self) -> None:
         self.teardown()
-        self._batcher, self._stager = Batcher(), Stager(self._folder, self._setup, _NAME, is_ordered=False)
+        self._batcher = Batcher(self._setup.roles.ignores)
+        self._stager = Stager(self._folder, self._setup, _NAME, is_ordered=False)
 
     def process(self, element: Any) -> None:
         self._add(element_chunks(self._batcher, "an element", element))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import BadValueError, ConfigError, did_you_mean
-from .frames import as_numpy, frame_blocks, holds_vectors, is_hugging_face
+from .frames import as_numpy, frame_blocks, holds_vectors, hugging_face_view, is_hugging_face
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -32,6 +32,8 @@ def column_names(x: Any) -> list[str]:
 
 
 def _labels(frame: Any) -> list[Any]:
+    if is_hugging_face(frame):
+        return list(hugging_face_view(frame).column_names or ())
     return list(frame.column_names if hasattr(frame, "column_names") else getattr(frame, "columns", ()))
 
 

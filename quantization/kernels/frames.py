@@ -14,6 +14,8 @@ _FLOATS_THAT_NUMPY_LACKS = ("bfloat16", "float8")
 
 def as_numpy(values: Any) -> np.ndarray:
     """An array or a tensor on any device, in the machine's byte order. bfloat16 and 8-bit floats become float32."""
+    if getattr(values, "is_sparse", False) is True:
+        raise ConfigError("expected a dense tensor. Call to_dense() on it.")
     is_narrow = any(name in str(getattr(values, "dtype", "")) for name in _FLOATS_THAT_NUMPY_LACKS)
     if hasattr(values, "detach"):  # torch's `__array__` refuses a tensor that has a gradient or is on a GPU.
         values = values.detach().cpu()
@@ -27,12 +29,22 @@ def is_hugging_face(data: Any) -> bool:
     return hasattr(data, "with_format") and hasattr(data, "features")
 
 
+def hugging_face_view(data: Any) -> Any:
+    """The data set in Arrow format, without the columns that its own format hides."""
+    shown = getattr(data, "format", None) or {}
+    if shown.get("columns") is not None and not shown["output_all_columns"]:
+        data = data.select_columns([name for name in data.column_names if name in shown["columns"]])
+    return data.with_format("arrow")
+
+
 def frame_table(frame: Any) -> "pa.Table":
     """A data frame's columns as an Arrow table, without its index. Raises `ConfigError` if Arrow cannot hold them."""
     import pyarrow as pa
 
+    if not hasattr(frame, "__len__"):
+        raise ConfigError("expected rows that are all in memory. To fit on a stream, use featpack.storage.pack.")
     try:
-        table = frame.with_format("arrow")[:] if is_hugging_face(frame) else pa.table(frame)
+        table = hugging_face_view(frame)[:] if is_hugging_face(frame) else pa.table(frame)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise ConfigError(f"expected a frame of numbers: {error}") from None
     return table.select(range(len(frame.columns))) if hasattr(frame, "index") else table
@@ -63,6 +75,8 @@ def _numbers(array: "pa.Array", name: str) -> np.ndarray:
     import pyarrow as pa
     import pyarrow.compute as pc
 
+    if isinstance(array, pa.DictionaryArray):
+        array = array.dictionary_decode()
     if isinstance(array, pa.ExtensionArray) and not getattr(array.type, "permutation", None):
         array = array.storage
     if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):

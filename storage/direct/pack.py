@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +17,14 @@ from ..filesystems.buckets import using
 from ..job.commit import commit
 from ..job.folder import JobFolder
 from ..job.plan import Plan
+from ..output.folder import Output
 from ..output.manifest import Manifest
 from ..passes import progress
 from ..passes.scan import save_fit, scan_unit
 from ..passes.write import write_unit
 from ..planning.prepare import Job, SourceMaker, prepare
 from ..planning.setup import TableSetup, naming, set_up_tables
+from ..sources.chunks.content_hash import content_hash
 from ..sources.chunks.convert import (
     Batcher,
     MemoryChunk,
@@ -33,7 +36,7 @@ from ..sources.chunks.convert import (
     stream_items,
     table_chunk,
 )
-from ..sources.chunks.memory import MemorySource, content_hash
+from ..sources.chunks.memory import MemorySource
 from ..sources.chunks.rows import row_fields
 from ..sources.chunks.staged import StagedSource
 from .options import by_table, checked_workers, direct_config
@@ -47,7 +50,8 @@ def pack(data: Any, output: str | os.PathLike[str], *, workers: int | None = Non
     """Fit and pack rows that are in memory, and commit a normal output. The rows keep their order.
 
     The fit and the packed bytes are those that `featpack run` gives for the same rows. Repeating a call with the same
-    table changes nothing, even with `append`. An iterator's rows are always new.
+    table changes nothing, even with `append`. An iterator's rows are always new. Skipped rows and absent columns are
+    reported through `warnings`.
 
     Args:
         data: A NumPy array or torch tensor `[rows, features]`, a pandas or Polars frame, an Arrow table, a Hugging Face
@@ -71,10 +75,15 @@ def pack(data: Any, output: str | os.PathLike[str], *, workers: int | None = Non
         by_table(config, data),
     )
     with using(config.access):
-        whole = {name: None if is_stream(rows) else table_chunk(_NAME, rows) for name, rows in tables.items()}
+        setups = set_up_tables(config, is_new=False)
+        whole = {
+            name: None if is_stream(rows) else table_chunk(_NAME, rows, setups[name].roles.ignores)
+            for name, rows in tables.items()
+        }
         streamed = [name for name, rows in tables.items() if whole[name] is None and not isinstance(rows, list | tuple)]
         folder = JobFolder(str(config.output), new_job())
-        setups = set_up_tables(config, is_new=bool(streamed))
+        if streamed:  # Before the rows are used up.
+            set_up_tables(config, is_new=True)
         try:
             sources: dict[str, SourceMaker] = {}
             for name, rows in tables.items():
@@ -86,11 +95,24 @@ def pack(data: Any, output: str | os.PathLike[str], *, workers: int | None = Non
                     token = folder.job if config.allow_duplicates else content_hash(chunks)
                     sources[name] = partial(MemorySource, _NAME, token, chunks)
             job = prepare(config, workers, True, sources=sources, name=folder.job if streamed else None)
-            return _run(job, workers) if isinstance(job, Job) else job
+            if not isinstance(job, Job):
+                return job
+            manifest = _run(job, workers)
         except BaseException:
             if streamed:
                 remove_staged(folder)
             raise
+        for message in _input_warnings(job.plan):
+            warnings.warn(message, stacklevel=2)
+        return manifest
+
+
+def _input_warnings(plan: Plan) -> Iterator[str]:
+    """The job's warnings that rows or columns did not arrive as they were given."""
+    for table in Output(plan.output).tables():
+        for run in (run for run in table.entry.runs if run.plan == plan.folder.plan):
+            found = table.read_quality(run).warnings
+            yield from (each.message for each in found if each.kind in ("input", "rejected", "replaced"))
 
 
 def _stage(folder: JobFolder, setup: TableSetup, data: Any) -> SourceMaker:
@@ -109,11 +131,11 @@ def _stage(folder: JobFolder, setup: TableSetup, data: Any) -> SourceMaker:
 
 
 def _chunks(items: Iterable[Any], setup: TableSetup, is_list: bool) -> Iterator[MemoryChunk]:
-    batcher = Batcher()
+    batcher = Batcher(setup.roles.ignores)
     for index, item in enumerate(items):
         path, fields = f"item {index:,} of {_NAME}", row_fields(item)
         if fields is not None and _holds_columns(path, fields, setup, is_list):
-            yield from batcher.add_chunk(columns_chunk(path, fields))
+            yield from batcher.add_chunk(columns_chunk(path, fields, batcher.ignores))
         else:
             yield from element_chunks(batcher, path, item)
     yield from batcher.flush()
@@ -121,20 +143,30 @@ def _chunks(items: Iterable[Any], setup: TableSetup, is_list: bool) -> Iterator[
 
 def _holds_columns(path: str, fields: Mapping[Any, Any], setup: TableSetup, is_list: bool) -> bool:
     """Whether a dict is a batch of columns rather than a row. A row of vectors alone can look just like one."""
-    if not fields or not all(map(is_column, fields.values())) or len(set(map(len, fields.values()))) > 1:
-        return False
-    if any(name in fields for name in (setup.config.id, setup.config.src)):  # An id is never a vector.
-        return True
+    for name in (setup.config.id, setup.config.src):
+        if name in fields:
+            return is_column(fields[name])  # An id is never a vector.
     for column in setup.reused.fit.layout.columns if setup.reused else ():
-        if len(values := fields.get(column.name, ())) and (column.width > 1 or not column.vector):
+        if column.name in fields and (column.width > 1 or not column.vector):
+            if not (is_column(values := fields[column.name]) and len(values)):
+                return False
             return not column.vector or (is_column(values[0]) and math.prod(np.shape(values[0])) == column.width)
-    has_matrix = any(getattr(values, "ndim", 1) > 1 for values in fields.values())
-    if has_matrix != is_list:  # A list usually holds rows, and an iterator batches.
+    is_regular = all(map(is_column, fields.values())) and len(set(map(len, fields.values()))) == 1
+    has_matrix = _has_matrix(fields)
+    if is_regular and has_matrix != is_list:  # A list usually holds rows, and an iterator batches.
         return has_matrix
-    raise ConfigError(
-        f"{path} is a dict of sequences of one length, which could be a batch of columns or one row of vectors. "
-        "Name its id, or give a batch as an Arrow table and a row as [row]."
-    )
+    if not (is_regular or has_matrix):
+        return False
+    if is_regular:
+        doubt = "a dict of sequences of one length, which could be a batch of columns or one row of vectors"
+    else:
+        doubt = "a dict with a matrix, which could be one row, or a batch whose other values lack one for each row"
+    raise ConfigError(f"{path} is {doubt}. Name its id, or give a batch as an Arrow table and a row as [row].")
+
+
+def _has_matrix(fields: Mapping[Any, Any]) -> bool:
+    nested = filter(None, map(row_fields, fields.values()))
+    return any(getattr(value, "ndim", 1) > 1 for value in fields.values()) or any(map(_has_matrix, nested))
 
 
 def _run(job: Job, workers: int) -> Manifest:

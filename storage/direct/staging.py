@@ -24,9 +24,9 @@ from ..planning.setup import TableSetup
 from ..sources import Piece
 from ..sources.chunks.convert import MemoryChunk
 from ..sources.chunks.memory import MemorySource
-from ..sources.chunks.rows import widest_row, with_widest_row
+from ..sources.chunks.rows import is_untyped, widest_keys, with_widest_keys
 from ..sources.chunks.staged import INPUT_SCHEMA, StagedPart, place_by_id
-from ..sources.chunks.untyped import with_absent_keys
+from ..sources.chunks.untyped import with_absent_keys, with_sparse_types
 from ..sources.files.format import row_place
 from ..table.packing import RowParser, batch_rows
 from ..table.roles import UnknownWidthError, resolve
@@ -64,6 +64,10 @@ def _token() -> str:
     return secrets.token_hex(3)
 
 
+def _is_settled(schema: pa.Schema) -> bool:
+    return not is_untyped(schema) and pa.null() not in schema.types
+
+
 class _Packer:
     """Packs the chunks of one schema with a table's reused fit."""
 
@@ -71,14 +75,16 @@ class _Packer:
         assert setup.reused
         self.fit, self._options = setup.reused.fit, setup.input_options
         source = MemorySource(chunk.path, "", [chunk], self._options)
-        survey, widest = source.survey(setup.roles), widest_row(chunk.schema)
+        survey = source.survey(setup.roles)
         self._empty_is_missing, self.source_schema = source.empty_is_missing, survey.schema
-        if widest is None and pa.null() not in survey.schema.types:
+        if _is_settled(chunk.schema):
             self.spec = setup.resolve_columns(survey, lambda _: ())
         else:  # Other rows may settle these types, so the checks against the output wait for them.
-            if widest is not None:
-                self.source_schema = with_widest_row(survey.schema, len(survey.schema))
+            if is_untyped(chunk.schema):
+                self.source_schema = with_widest_keys(survey.schema, widest_keys(chunk.schema))
                 survey.schema = with_absent_keys(survey.schema, setup.roles)
+            else:
+                survey.schema = with_sparse_types(survey.schema, setup.roles)
             self.spec = resolve(
                 survey.schema, setup.config, self.fit.fit_options, lambda _: (), self.fit, self._options
             )
@@ -130,7 +136,7 @@ class Stager:
 
     def _check_options(self, chunk: MemoryChunk) -> None:
         """Fail now rather than after the last row, if the first batch already shows a mistake."""
-        if widest_row(chunk.schema) is None and pa.null() not in chunk.schema.types:
+        if _is_settled(chunk.schema):
             survey = MemorySource(chunk.path, "", [chunk], self._setup.input_options).survey(self._setup.roles)
             with suppress(UnknownWidthError):
                 self._setup.resolve_columns(survey, lambda _: ())

@@ -24,7 +24,7 @@ def join_packed(plan: Plan, unit: int, fit: Fit, source: StagedSource) -> tuple[
     summaries, read, rejected = dict[str, Summary](), 0, 0
     with ShardWriter(plan, unit, fit) as shard:
         schema = shard.columns.written_schema
-        conform = Conformer(schema, InputOptions(), {})
+        conform = Conformer(schema, InputOptions(), {}, exact_integers=True)
         for piece in plan.pieces(unit):
             for part, start, stop in source.overlaps(piece.start, piece.stop):
                 if part.packed_column != shard.columns.packed_column:

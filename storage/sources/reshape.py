@@ -89,7 +89,7 @@ def _from_bfloat16(array: pa.Array) -> pa.Array:
     return pc.shift_left(bits.cast(pa.uint32()), pa.scalar(16, pa.uint32())).view(pa.float32())
 
 
-def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+def _cast(array: pa.Array, kind: pa.DataType, exact_integers: bool) -> pa.Array:
     if array.type == kind:
         return array
     if array.null_count == len(array):
@@ -97,21 +97,32 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
     array = plain_array(array)
     if pa.types.is_struct(kind) and pa.types.is_struct(array.type):
         held = dict(zip(array.type.names, array.flatten(), strict=True))
-        parts = [_cast(held.get(field.name, pa.nulls(len(array))), field.type) for field in kind]
+        parts = [_cast(held.get(field.name, pa.nulls(len(array))), field.type, exact_integers) for field in kind]
         return pa.StructArray.from_arrays(parts, fields=list(kind), mask=array.is_null())
     if is_vector(kind) and is_vector(array.type) and array.type.value_type != kind.value_type:
-        array = map_items(array, lambda values: _cast(values, kind.value_type))
+        array = map_items(array, lambda values: _cast(values, kind.value_type, exact_integers))
     if pa.types.is_floating(kind) and pa.types.is_decimal(array.type):
         array = array.cast(pa.string())  # Arrow's direct cast can be a float64 step off.
-    # Only features go from integers to floats, and they end as float32 anyway.
-    return array.cast(kind, safe=not pa.types.is_floating(kind))
+    # In files only features go from integers to floats, and they end as float32 anyway.
+    is_checked = exact_integers and pa.types.is_integer(array.type) and kind == pa.float64()
+    return array.cast(kind, safe=is_checked or not pa.types.is_floating(kind))
 
 
 class Conformer:
-    """Gives batches of one file exactly the columns of `schema`. `constants` are the file's partition values."""
+    """Gives batches of one file exactly the columns of `schema`. `constants` are the file's partition values.
 
-    def __init__(self, schema: pa.Schema, options: InputOptions, constants: dict[str, str | None]) -> None:
-        self._schema, self._constants = schema, constants
+    With `exact_integers`, an integer that float64 would round is an error.
+    """
+
+    def __init__(
+        self,
+        schema: pa.Schema,
+        options: InputOptions,
+        constants: dict[str, str | None],
+        *,
+        exact_integers: bool = False,
+    ) -> None:
+        self._schema, self._constants, self._exact_integers = schema, constants, exact_integers
         self._columns = list(zip(schema.names, schema.types, strict=True))
         self._bfloat16 = Patterns(*bfloat16_patterns(options))
         self._decimal_comma = options.decimal == ","
@@ -140,9 +151,9 @@ class Conformer:
         elif name in self._bfloat16 and item_type(array.type) in _HALVES:
             array = _from_bfloat16(plain_array(array))
         try:
-            return _cast(array, kind)
+            return _cast(array, kind, self._exact_integers)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
             raise DataError(
-                f"the column {name!r} holds {array.type}, and a value does not fit the {kind} of the other files "
-                f"({error}). Write the files with one type, or leave the column out with --drop."
+                f"the column {name!r} holds {array.type}, and a value does not fit the {kind} of the other rows "
+                f"({error}). Give it one type, or leave the column out with --drop."
             ) from None

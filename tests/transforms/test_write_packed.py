@@ -204,3 +204,16 @@ def test_refused_before_the_pipeline_runs(tmp_path):
     unbounded.is_bounded = False
     with pytest.raises(ConfigError, match="bounded"):
         _ = unbounded | WritePacked(tmp_path / "other")
+
+
+def test_nested_keys_have_one_order_however_the_rows_are_divided(tmp_path):
+    rows = [{"id": i, "u": {key: i / 3 for at, key in enumerate("rqp") if (i + at) % 3}} for i in range(300)]
+    for shift in range(3):
+        write(rows[shift:] + rows[:shift], tmp_path / str(shift), id="id")
+        assert RowStore(tmp_path / str(shift)).fit.feature_names == ["u.q", "u.p", "u.r"]
+
+
+@pytest.mark.parametrize("row", [{"A": 1.0, "b": 1.0}, {"other": 1.0}])
+def test_quantize_refuses_rows_with_a_feature_under_another_name(reference, row):
+    with pytest.raises(Exception, match="some rows lack the fit's column 'a'"), new_pipeline() as pipeline:
+        _ = pipeline | beam.Create([row]) | Quantize(reference)

@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ....quantization.errors import ConfigError, DataError, listing
-from ....quantization.kernels.frames import as_numpy, is_hugging_face
+from ....quantization.errors import ConfigError, DataError, FeatpackError, listing
+from ....quantization.kernels.frames import as_numpy, hugging_face_view, is_hugging_face
 from ...base.columns import with_index_columns
 from ..files.format import stated_index
 from ..options import MATRIX, InputOptions
 from ..reshape import Conformer
 from ..source import Batch
 from ..unify import check_distinct, simple_type
-from .rows import cells_array, copy_row, row_fields, rows_batch
+from .rows import Ignores, cells_array, copy_row, row_fields, rows_batch
 
 _SLICE_BYTES = 2**24
 _PROBED_ROWS = 64
@@ -75,7 +77,7 @@ def is_stream(data: Any) -> bool:
 def stream_items(data: Any) -> Iterable[Any]:
     """The batches or rows of a stream, or of a collection of them."""
     if is_hugging_face(data):
-        return data.with_format("arrow").iter(1024)
+        return hugging_face_view(data).iter(1024)
     return pa.RecordBatchReader.from_stream(data) if hasattr(data, "__arrow_c_stream__") else data
 
 
@@ -86,32 +88,53 @@ def is_column(value: Any) -> bool:
     return isinstance(value, Sized) and getattr(value, "ndim", 1) > 0
 
 
-def table_chunk(path: str, data: Any) -> MemoryChunk | None:
+def table_chunk(path: str, data: Any, ignores: Ignores) -> MemoryChunk | None:
     """A matrix, a data frame, an Arrow table, a data set or a dict of columns as a chunk. None for anything else."""
     if is_hugging_face(data) and isinstance(data, Sized):
-        view = data.with_format("arrow")  # type: ignore[attr-defined]
+        view = hugging_face_view(data)
         return MemoryChunk(path, len(data), lambda start, stop: view[start:stop])
     if hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
-        return MemoryChunk.of(path, _arrow_table(path, data))
+        return MemoryChunk.of(path, _arrow_table(path, data, ignores))
     if isinstance(data, Mapping):
-        return columns_chunk(path, data)
-    if hasattr(data, "toarray"):
+        return columns_chunk(path, data, ignores)
+    if hasattr(data, "toarray") or getattr(data, "is_sparse", False) is True:
         raise ConfigError(f"{path} is a sparse matrix. Save it with scipy.sparse.save_npz for `featpack run`.")
     if not hasattr(data, "__array__"):
         return None
     if names := getattr(getattr(data, "dtype", None), "names", None):
-        return columns_chunk(path, {name: data[name] for name in names})
+        return columns_chunk(path, {name: data[name] for name in names}, ignores)
     if len(shape := list(np.shape(data))) < 2:
         raise ConfigError(
             f"{path} has the shape {shape}, which could be one row or one feature. Reshape it to [rows, features]."
         )
-    return columns_chunk(path, {MATRIX: data})
+    return columns_chunk(path, {MATRIX: data}, ignores)
 
 
-def _arrow_table(path: str, data: Any) -> pa.Table:
+def _frame_table(frame: Any, ignores: Ignores) -> pa.Table:
+    """Python objects are converted as cells where Arrow fails, and where Polars would give their addresses."""
+    dtypes = list(map(str, getattr(frame, "dtypes", ())))
+    if "Object" not in dtypes:
+        try:
+            return pa.table(frame)
+        except _ARROW_ERRORS:
+            if "object" not in dtypes:
+                raise
+    names = list(frame.columns)
+    objects = {at: name for at, name in enumerate(names) if dtypes[at].lower() == "object"}
+    table = pa.table(frame[[name for at, name in enumerate(names) if at not in objects]])
+    columns, labels = table.columns, table.column_names
+    for at, name in objects.items():
+        columns.insert(at, _cells(str(name), frame[name], ignores))
+        labels.insert(at, str(name))
+    return pa.Table.from_arrays(columns, labels, metadata=table.schema.metadata)
+
+
+def _arrow_table(path: str, data: Any, ignores: Ignores) -> pa.Table:
     """A data frame's index becomes columns, which the schema marks as an index."""
     try:
-        table = data if isinstance(data, pa.Table) else pa.table(data)
+        table = data if isinstance(data, pa.Table) else _frame_table(data, ignores)
+    except FeatpackError:
+        raise
     except _ARROW_ERRORS as error:
         detail = "; ".join(map(str, error.args))
         raise DataError(
@@ -120,14 +143,14 @@ def _arrow_table(path: str, data: Any) -> pa.Table:
         ) from None
     index = stated_index(table.schema)
     for name, ends in list(index.items()):
-        if ends and len(range(*ends)) == len(table):
+        if ends and hasattr(data, "index"):
             table = table.append_column(name, pa.array(np.arange(*ends)))
-        elif ends:  # The metadata has outlived a slice or a filter.
+        elif ends:  # An Arrow table keeps pandas' metadata through a sort or a filter, which makes it untrue.
             del index[name]
     return table.replace_schema_metadata(with_index_columns(pa.schema([]), list(index)).metadata)
 
 
-def columns_chunk(path: str, columns: Mapping[Any, Any]) -> MemoryChunk:
+def columns_chunk(path: str, columns: Mapping[Any, Any], ignores: Ignores) -> MemoryChunk:
     """Arrays, tensors, series or lists by name as a chunk."""
     for name, values in columns.items():
         if not is_column(values) or is_hugging_face(values) or hasattr(values, "columns"):
@@ -138,7 +161,14 @@ def columns_chunk(path: str, columns: Mapping[Any, Any]) -> MemoryChunk:
     if len(lengths := {len(values) for values in columns.values()}) > 1:
         counts = listing(f"{name!r} has {len(values):,}" for name, values in columns.items())
         raise DataError(f"the columns of {path} differ in their number of rows: {counts}.")
-    held = [(str(name), _sliceable(str(name), values)) for name, values in columns.items()]
+    indexes = {name: values.index for name, values in columns.items() if hasattr(values, "iloc")}
+    for first, second in pairwise(indexes):
+        if not indexes[first].equals(indexes[second]):
+            raise DataError(
+                f"the series {first!r} and {second!r} of {path} have different indexes. Pass a data frame of them to "
+                "pair their values by index, or their .to_numpy() to pair them by position."
+            )
+    held = [(str(name), _sliceable(str(name), values, ignores)) for name, values in columns.items()]
 
     def convert(start: int, stop: int) -> pa.Table:
         arrays = [_column_array(name, values[start:stop]) for name, values in held]
@@ -147,18 +177,23 @@ def columns_chunk(path: str, columns: Mapping[Any, Any]) -> MemoryChunk:
     return MemoryChunk(path, max(lengths, default=0), convert)
 
 
-def _sliceable(name: str, values: Any) -> Any:
+def _sliceable(name: str, values: Any, ignores: Ignores) -> Any:
     """A column whose every slice has one type. An array or a tensor is that already."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    if hasattr(values, "__arrow_c_stream__"):
-        try:
-            return pa.chunked_array(values)
-        except _ARROW_ERRORS:  # Such as a pandas column of tensors.
-            values = list(values)
-    if hasattr(values, "shape") and str(getattr(values, "dtype", "object")) != "object":
-        return values
-    return cells_array(name, list(copy_row(dict(enumerate(values))).values()))
+    if str(getattr(values, "dtype", "")).lower() != "object":
+        with suppress(*_ARROW_ERRORS):
+            if hasattr(values, "__arrow_c_stream__"):
+                return pa.chunked_array(values)
+            if hasattr(values, "__arrow_array__"):
+                return pa.array(values)
+        if hasattr(values, "shape") and hasattr(values, "dtype"):
+            return values
+    return _cells(name, values, ignores)
+
+
+def _cells(name: str, values: Iterable[Any], ignores: Ignores) -> pa.Array:
+    return cells_array(name, list(copy_row(dict(enumerate(values))).values()), ignores)
 
 
 def _column_array(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
@@ -166,7 +201,8 @@ def _column_array(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
         return values
     try:
         array = as_numpy(values)
-        flat = pa.array(array.reshape(-1))
+        cells = array.reshape(-1)
+        flat = pa.array(cells.tolist() if array.dtype.kind in "SU" else cells)  # Arrow would stop at a NUL.
         # As in an .npz file, a named column of the shape [rows, 1] holds scalars.
         if array.ndim == 1 or (name != MATRIX and array.shape[1:] == (1,)):
             return flat
@@ -182,7 +218,8 @@ class Batcher:
 
     _ROWS, _BYTES = 4096, 2**23
 
-    def __init__(self) -> None:
+    def __init__(self, ignores: Ignores) -> None:
+        self.ignores = ignores
         self._rows: list[dict[Any, Any]] = []
         self._row_limit = _PROBED_ROWS
         self._batches: list[pa.RecordBatch] = []
@@ -207,7 +244,7 @@ class Batcher:
 
     def _convert_rows(self) -> Iterator[MemoryChunk]:
         if self._rows:
-            batch, self._rows = rows_batch(self._rows), []
+            batch, self._rows = rows_batch(self._rows, self.ignores), []
             # As Python objects, values take about eight times their size in Arrow.
             self._row_limit = min(self._BYTES // 8 * len(batch) // max(batch.nbytes, 1) + 1, self._ROWS)
             yield from self._hold(MemoryChunk.of("some rows", batch))
@@ -248,7 +285,7 @@ def element_chunks(batcher: Batcher, path: str, element: Any) -> Iterator[Memory
     """Add a row, a list of rows or a batch to `batcher`. A dict is a row."""
     if (fields := row_fields(element)) is not None:
         yield from batcher.add_row(fields)
-    elif (chunk := table_chunk(path, element)) is not None:
+    elif (chunk := table_chunk(path, element, batcher.ignores)) is not None:
         yield from batcher.add_chunk(chunk)
     elif isinstance(element, list):
         for row in element:

@@ -1,10 +1,9 @@
 """Rows in the caller's memory as a source. Only the process that holds them can read them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import pyarrow as pa
-import xxhash
 
 from ..options import InputOptions
 from .convert import MemoryChunk
@@ -27,13 +26,3 @@ class MemorySource(ChunkedSource[MemoryChunk]):
         for chunk in self.chunks:
             groups.setdefault(chunk.schema.serialize().to_pybytes(), (chunk.schema, []))[1].append(chunk)
         return list(groups.values())
-
-
-def content_hash(chunks: Sequence[MemoryChunk]) -> str:
-    """A hash of the chunks' columns and values, by which a repeated call is known."""
-    hasher = xxhash.xxh3_128()
-    for chunk in chunks:
-        hasher.update(chunk.schema.serialize())
-        for batch in chunk.read(0, chunk.rows, chunk.schema.names):
-            hasher.update(batch.serialize())
-    return hasher.hexdigest()

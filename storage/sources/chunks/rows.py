@@ -1,7 +1,10 @@
 """From rows as Python objects to Arrow batches: dicts, `beam.Row`, named tuples and data classes."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
 from itertools import chain
@@ -12,13 +15,21 @@ import pyarrow as pa
 
 from ....quantization.errors import DataError
 from ....quantization.kernels.frames import as_numpy
-from ...base.batches import record_batch
+from ...base.batches import record_batch, shown
+from ..files.format import row_place
 
-# The schema of a batch of rows says under this key how many of its columns are the keys of its widest row.
-_WIDEST_ROW = b"featpack.widest_row"
+# The schema of a batch of rows has under this key the keys of its widest row, and of each column's widest dict.
+_WIDEST_KEYS = b"featpack.widest_keys"
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes, Decimal, date, datetime})
 # Python's decimals have no type, so they get that of BigQuery's NUMERIC wherever they fit it.
 _NUMERIC = pa.decimal128(38, 9)
+_PANDAS_NULLS = ("NAType", "NaTType")
+_ARROW_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
+
+Ignores = Callable[[str], bool]
+"""Whether a column is dropped, so that its values need not have one type."""
+KeyPath = tuple[str, ...]
+"""The keys that lead to a nested dict. Empty for the row itself."""
 
 
 def row_fields(value: Any) -> Mapping[Any, Any] | None:
@@ -40,6 +51,8 @@ def copy_row(fields: Mapping[Any, Any]) -> dict[Any, Any]:
 def _plain(value: Any) -> Any:
     if type(value) in _SCALARS or isinstance(value, np.generic):
         return value
+    if type(value).__name__ in _PANDAS_NULLS:
+        return None
     if (fields := row_fields(value)) is not None:
         return copy_row(fields)
     if isinstance(value, list | tuple):
@@ -52,44 +65,65 @@ def _plain(value: Any) -> Any:
     return value.to_utc_datetime(has_tz=True) if hasattr(value, "to_utc_datetime") else value  # Beam's Timestamp
 
 
-def key_order(widest_rows: Iterable[Sequence[str]], names: Iterable[str]) -> tuple[list[str], int]:
-    """An order of columns that does not depend on the order of rows, and the number of keys in the widest row.
-
-    That row's keys come first, and then the others by name.
-    """
-    widest = min(map(list, widest_rows), key=lambda keys: (-len(keys), keys))
-    return [*widest, *sorted(set(names).difference(widest))], len(widest)
+def _widest(key_lists: Iterable[Sequence[str]]) -> list[str]:
+    return min(map(list, key_lists), key=lambda keys: (-len(keys), keys), default=[])
 
 
-def widest_row(schema: pa.Schema) -> list[str] | None:
-    """The keys of the widest row of a batch from `rows_batch`. None for a batch that came with its own types."""
-    count = (schema.metadata or {}).get(_WIDEST_ROW)
-    return None if count is None else schema.names[: int(count)]
+def key_order(key_lists: Iterable[Sequence[str]], names: Iterable[str]) -> list[str]:
+    """An order of `names` that does not depend on that of the rows: the widest row's keys, then the others by name."""
+    places = {key: place for place, key in enumerate(_widest(key_lists))}
+    return sorted(set(names), key=lambda name: (places.get(name, len(places)), name))
 
 
-def with_widest_row(schema: pa.Schema, count: int) -> pa.Schema:
-    """The schema for which `widest_row` gives its first `count` names."""
-    return schema.with_metadata({_WIDEST_ROW: str(count)})
+def is_untyped(schema: pa.Schema) -> bool:
+    """Whether the batch is from `rows_batch`, rather than having come with its own types."""
+    return _WIDEST_KEYS in (schema.metadata or {})
 
 
-def rows_batch(rows: Sequence[Mapping[Any, Any]]) -> pa.RecordBatch:
+def widest_keys(schema: pa.Schema) -> dict[KeyPath, list[str]]:
+    """The keys of the widest dict at each path of a batch's rows. Empty unless it `is_untyped`."""
+    return {tuple(path): keys for path, keys in json.loads((schema.metadata or {}).get(_WIDEST_KEYS, "[]"))}
+
+
+def with_widest_keys(schema: pa.Schema, widest: Mapping[KeyPath, list[str]]) -> pa.Schema:
+    """The inverse of `widest_keys`."""
+    return schema.with_metadata({_WIDEST_KEYS: json.dumps(list(widest.items()))})
+
+
+def _nested_keys(path: KeyPath, kind: pa.DataType, cells: Iterable[Any]) -> Iterator[tuple[KeyPath, list[str]]]:
+    if pa.types.is_list(kind):
+        yield from _nested_keys(path, kind.value_type, (item for cell in cells if cell is not None for item in cell))
+    elif pa.types.is_struct(kind):
+        dicts = [cell for cell in cells if isinstance(cell, dict)]
+        yield path, _widest(set(map(tuple, dicts)))
+        for field in kind:
+            yield from _nested_keys((*path, field.name), field.type, (cell.get(field.name) for cell in dicts))
+
+
+def rows_batch(rows: Sequence[Mapping[Any, Any]], ignores: Ignores) -> pa.RecordBatch:
     """Rows from `copy_row` as a batch. A key that a row lacks is null. Raises `DataError` for values of mixed types."""
     key_lists = set(map(tuple, rows))
     for name in (name for name in set(chain(*key_lists)) if not isinstance(name, str)):
         raise DataError(f"a row has the key {name!r}, but the names of columns are strings.")
-    names, count = key_order(key_lists, chain(*key_lists))
-    arrays = [cells_array(name, [row.get(name) for row in rows]) for name in names]
-    schema = pa.schema((name, array.type) for name, array in zip(names, arrays, strict=True))
-    return record_batch(arrays, with_widest_row(schema, count), len(rows))
+    arrays, widest = {}, dict[KeyPath, list[str]]({(): _widest(key_lists)})
+    for name in key_order(key_lists, chain(*key_lists)):
+        cells = [row.get(name) for row in rows]
+        arrays[name] = cells_array(name, cells, ignores, are_numbered=False)
+        widest.update(_nested_keys((name,), arrays[name].type, cells))
+    schema = pa.schema((name, array.type) for name, array in arrays.items())
+    return record_batch(list(arrays.values()), with_widest_keys(schema, widest), len(rows))
 
 
-def cells_array(name: str, cells: list[Any]) -> pa.Array:
-    """A column from its cells, which have been through `copy_row`."""
+def cells_array(name: str, cells: list[Any], ignores: Ignores, *, are_numbered: bool = True) -> pa.Array:
+    """A column from its cells, which have been through `copy_row`. If they `are_numbered`, a message names the row."""
     try:
-        array = pa.array(cells, _stated_type(name, set(map(type, cells)), cells))
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        array = _inferred(cells)
+    except _ARROW_ERRORS as error:
+        if ignores(name):
+            return pa.nulls(len(cells))
         raise DataError(
-            f"the column {name!r} has values of mixed or unknown types ({error}). Give it one type, or remove it."
+            f"the column {name!r} has values of mixed or unknown types ({_odd_cell(cells, are_numbered) or error}). "
+            "Give it one type, with None for a missing value, or leave it out with `drop`."
         ) from None
     item = array.type.value_type if pa.types.is_list(array.type) else array.type
     if pa.types.is_decimal(item) and item.scale <= _NUMERIC.scale and item.precision - item.scale <= 29:
@@ -97,9 +131,29 @@ def cells_array(name: str, cells: list[Any]) -> pa.Array:
     return array
 
 
-def _stated_type(name: str, types: set[type], cells: list[Any]) -> pa.DataType | None:
-    """The type where Arrow would infer a wrong one or none."""
-    if {date, datetime} <= types:
-        raise DataError(f"the column {name!r} has both dates and times. Give it one type, or remove it.")
+def _inferred(cells: list[Any]) -> pa.Array:
+    """Raises where Arrow would infer a type that changes some of the values."""
+    types = set(map(type, cells))
+    if any(issubclass(kind, datetime) for kind in types):
+        if date in types:
+            raise TypeError("both dates and times")
+        if len({cell.tzinfo is None for cell in cells if isinstance(cell, datetime)}) > 1:
+            raise TypeError("times with a zone and without")
     is_unsigned = types - {type(None)} == {int} and max(filter(None, cells), default=0) >= 2**63
-    return pa.uint64() if is_unsigned else None
+    with suppress(*_ARROW_ERRORS):
+        return pa.array(cells, pa.uint64() if is_unsigned else None)
+    return pa.array(cells, from_pandas=True)  # pandas writes NaN for a missing string or list.
+
+
+def _odd_cell(cells: list[Any], is_numbered: bool) -> str | None:
+    """The first cell that is not of the usual type, for a message."""
+
+    def kind(cell: Any) -> str:
+        return "number" if isinstance(cell, int | float | np.number) else type(cell).__name__
+
+    counts = Counter(kind(cell) for cell in cells if cell is not None)
+    if len(counts) < 2:
+        return None
+    usual = counts.most_common(1)[0][0]
+    row, cell = next((row, cell) for row, cell in enumerate(cells) if cell is not None and kind(cell) != usual)
+    return f"{row_place(row) if is_numbered else 'one row'} has the {kind(cell)} {shown(cell)}, and most have a {usual}"

@@ -21,8 +21,8 @@ from ..reshape import Conformer
 from ..sizes import bounded
 from ..source import Batch, Piece, Source, Survey
 from ..unify import absence_notes, unify
-from .rows import widest_row
-from .untyped import joint_schema, vector_features, with_missing_vectors
+from .rows import is_untyped
+from .untyped import holders, joint_schema, vector_features, with_missing_vectors
 
 _PEEK_BATCHES = 64
 
@@ -93,9 +93,12 @@ class ChunkedSource(Source[AllRows], Generic[AnyChunk]):
         groups = self.schema_groups()
         index = list(dict.fromkeys(name for schema, _ in groups for name in index_columns(schema)))
         hidden = {name for name in index if not _is_wanted_index(name, roles)}
-        widest = [keys for schema, _ in groups if (keys := widest_row(schema)) is not None]
-        groups = [(pa.schema(field for field in schema if field.name not in hidden), part) for schema, part in groups]
-        schema = joint_schema(groups, widest, roles, _has_value) if widest else unify(groups, roles, _has_value)
+        untyped = any(is_untyped(schema) for schema, _ in groups)
+        groups = [
+            (pa.schema((field for field in schema if field.name not in hidden), schema.metadata), members)
+            for schema, members in groups
+        ]
+        schema = (joint_schema if untyped else unify)(groups, roles, _has_value)
         schema = pa.schema([*schema, *absent_index(schema, roles)])
         pieces = [
             piece
@@ -103,9 +106,9 @@ class ChunkedSource(Source[AllRows], Generic[AnyChunk]):
             for whole in [Piece(self.fragments[0], start, start + chunk.rows, chunk.weight, chunk.rows)]
             for piece in whole.split_evenly()
         ]
-        notes = [] if widest else absence_notes(((schema.names, part) for schema, part in groups), "batch", "batches")
+        notes = [] if untyped else absence_notes(((schema.names, part) for schema, part in groups), "batch", "batches")
         schema = with_index_columns(schema, [name for name in index if name not in hidden])
-        return Survey(schema, pieces, notes), bool(widest)
+        return Survey(schema, pieces, notes), untyped
 
     def _first_batches(self, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         everything = Piece(self.fragments[0], 0, self._starts[-1], 0, None)
@@ -123,8 +126,8 @@ class ChunkedSource(Source[AllRows], Generic[AnyChunk]):
             yield chunk, max(start - first, 0), min(stop - first, chunk.rows)
 
     def read(self, piece: Piece[AllRows], schema: pa.Schema, batch_rows: int) -> Generator[Batch, None, None]:
-        conform = Conformer(schema, self.options, {})
-        columns = list(dict.fromkeys([*schema.names, *_holders(schema.names)]))
+        conform = Conformer(schema, self.options, {}, exact_integers=True)
+        columns = list(dict.fromkeys([*schema.names, *holders(schema.names)]))
         emptied = [name for name in self.empty_is_missing if name in schema.names]
         for chunk, start, stop in self.overlaps(piece.start, piece.stop):
             sliced = (part for data in chunk.read(start, stop, columns) for part in Batch(data).slices(batch_rows))
@@ -155,11 +158,6 @@ class ChunkedSource(Source[AllRows], Generic[AnyChunk]):
             )
         sides = {f"{role}_file": path for role, path in side_files.items()}
         return [open_source(paths, runs[-1].options.replace(**sides), output)]
-
-
-def _holders(names: list[str]) -> list[str]:
-    """The structs that dotted names could be fields of."""
-    return [name[:at] for name in names if "." in name for at, mark in enumerate(name) if mark == "."]
 
 
 def _has_value(chunk: Chunk, name: str) -> bool:

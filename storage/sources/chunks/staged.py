@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
-from ....quantization.errors import FeatpackError
+from ....quantization.errors import ConfigError, FeatpackError
 from ...base.batches import shown
 from ...base.records import Record, decode_schema
 from ...filesystems import files
@@ -100,6 +100,14 @@ class StagedSource(ChunkedSource[StagedPart]):
         self.id_column = roles.id
         # Packed parts have the schema that the survey of their rows gave.
         return super().survey(roles) if self.fit_ids == {None} else self.stored_survey(roles)[0]
+
+    def require_order(self, output: str) -> None:
+        """Raise `ConfigError` unless the rows can be compared in order with those of a file."""
+        if not self.is_ordered:
+            raise ConfigError(
+                f"{output} has rows of {self.name}, which are in no defined order, so they cannot be compared with a "
+                "source. Leave --source out."
+            )
 
     def row_location(self, piece: Piece[AllRows], row: int) -> str:
         if self.is_ordered:

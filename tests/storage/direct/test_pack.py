@@ -289,7 +289,7 @@ def test_verify_compares_with_files_of_the_same_rows(tmp_path, capsys):
         ({"a": [1.0], "b": [1.0, 2.0]}, {}, "'a' has 1, 'b' has 2"),
         ({"a": 1.0}, {}, "rather than a column"),
         ([{"a": 1.0}, {"a": "x"}], {}, "'a' has values of mixed"),
-        (pd.DataFrame({"a": [1.0, "x"]}), {}, "column a"),
+        (pd.DataFrame({"a": [1.0, "x"]}), {}, "column 'a'"),
         (iter([{"a": [1.0, 2.0], "b": [3.0, 4.0]}]), {}, "batch of columns or one row"),
         (MATRIX, {"fit": fit(MATRIX)}, "folder of an earlier output"),
         (MATRIX, {"delimiter": ";"}, "only `featpack run`"),
