@@ -16,7 +16,8 @@ from ..storage.direct.options import DirectConfig, by_table, checked_workers, di
 from ..storage.direct.staging import Stager, new_job, remove_staged
 from ..storage.filesystems import buckets, files
 from ..storage.job.folder import JobFile, JobFolder, Result
-from ..storage.planning.prepare import Job, SourceMaker, prepare
+from ..storage.planning.appending import SourceMaker
+from ..storage.planning.prepare import Job, prepare
 from ..storage.planning.setup import naming, set_up_tables
 from ..storage.sources.chunks.convert import Batcher, MemoryChunk, element_chunks
 from ..storage.sources.chunks.staged import StagedPart, StagedSource

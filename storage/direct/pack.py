@@ -22,7 +22,8 @@ from ..output.manifest import Manifest
 from ..passes import progress
 from ..passes.scan import save_fit, scan_unit
 from ..passes.write import write_unit
-from ..planning.prepare import Job, SourceMaker, prepare
+from ..planning.appending import SourceMaker
+from ..planning.prepare import Job, prepare
 from ..planning.setup import TableSetup, naming, set_up_tables
 from ..sources.chunks.content_hash import content_hash
 from ..sources.chunks.convert import (

@@ -1,7 +1,7 @@
 """Before the job: pin the input, settle each table's columns, and save the plan."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,6 +26,7 @@ from ..sources.chunks.memory import MemorySource
 from ..sources.options import Patterns
 from ..sources.reshape import bfloat16_patterns
 from ..table.roles import TableSpec, unread_vector_note
+from .appending import EarlierRuns, SourceMaker
 from .config import JobConfig, TableConfig
 from .partition import plan_units
 from .repack import with_packed_roles
@@ -36,8 +37,6 @@ from .setup import TableSetup, naming, occupied, open_base, set_up_table
 _SAMPLED_ROWS = 2**20
 # Increment this when a plan's meaning changes, so that a job begun by older code starts afresh.
 _PLAN_REVISION = 4
-
-SourceMaker = Callable[[InputOptions], Source[Any]]
 
 
 @dataclass
@@ -58,8 +57,7 @@ class Job:
 class _Table(TableSetup):
     source: Source[Any]
     """The rows to pack: for an append, only the new ones."""
-    other_runs: dict[str, Source[Any]]
-    """The input of the existing table's runs from this kind of source, without the run that this job replaces."""
+    earlier: EarlierRuns
 
 
 def prepare(
@@ -143,14 +141,13 @@ def _open_table(
         if not (requested.input or make) and (pack or not requested.statistics):
             raise ConfigError("--input is required.")
         setup = set_up_table(name, requested, job, base, pack)
-        options, existing, other_runs = setup.input_options, setup.existing, {}
-        source = make(options) if make else open_source(setup.config.input, options, files.absolute(str(job.output)))
-        if existing:
-            runs = [run for run in existing.entry.runs if run.name != job.run_name]
-            inputs = zip(runs, files.parallel_map(existing.run_input, runs), strict=True)
-            other_runs = {run.name: recorded.source for run, recorded in inputs if recorded.source_kind == source.kind}
-            source = source.without_packed(other_runs, requested.subset(InputOptions), setup.roles)
-        return _Table(**vars(setup), source=source, other_runs=other_runs)
+        make = make or partial(open_source, setup.config.input, output=files.absolute(str(job.output)))
+        earlier, options = EarlierRuns(setup.existing, job.run_name), setup.input_options
+        if setup.existing:
+            source = earlier.new_rows(make, options, requested.subset(InputOptions), setup.roles)
+        else:
+            source = make(options)
+        return _Table(**vars(setup), source=source, earlier=earlier)
 
 
 def _is_expired(folder: JobFolder) -> bool:
@@ -235,7 +232,7 @@ def _plan_table(
             sample = partial(_sample, source, survey.pieces)
             spec = table.resolve_columns(survey, sample, source.options)
             spec.needs_sample = not pack and config.max_error is not None
-            notes += survey.notes + source.check_duplicates(survey, {} if job.allow_duplicates else table.other_runs)
+            notes += survey.notes + table.earlier.check_duplicates(source, survey, job.allow_duplicates)
             notes += [*_vector_warnings(survey, spec, reused), *_option_warnings(table, spec, sample)]
             units = plan_units(index, source, survey.pieces, spec.layout.width, workers, config.num_shards)
             if config.fit_rows and pack and not reused:  # Otherwise the input is read only once as it is.

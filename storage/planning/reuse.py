@@ -24,7 +24,6 @@ from ..output.folder import Output, OutputTable
 from ..output.gigl import shard_columns
 from ..output.manifest import DEFAULT_TABLE, Run
 from ..output.quality import Quality
-from ..sources import filter_language
 from ..sources.options import SIDE_FILE_OPTIONS
 from ..table.fit import Fit
 from ..table.packing import fit_table
@@ -224,9 +223,7 @@ def inherit(config: TableConfig, existing: OutputTable) -> TableConfig:
             )
     last = existing.run_input(entry.runs[-1])
     # An earlier run's id and label files would give the new rows the old rows' ids and labels.
-    carried: dict[str, Any] = last.input_options.without(*SIDE_FILE_OPTIONS, "snapshot").to_plain()
-    if "where" in carried and filter_language(config.input) != last.source_kind:
-        del carried["where"]
+    carried: dict[str, Any] = last.input_options.without(*SIDE_FILE_OPTIONS, "snapshot", "where").to_plain()
     if config.no_header or config.has_header:
         carried = {key: value for key, value in carried.items() if key not in ("no_header", "has_header")}
     if carried.get("input_format") == "binary":  # --width implies it, and lets a file with a header be recognised.

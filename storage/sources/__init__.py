@@ -10,8 +10,6 @@ from typing import Any
 from ...quantization.errors import ConfigError
 from ..errors import FormatVersionError
 from . import bigquery, tables
-from .bigquery.source import BigQuerySource
-from .bigquery.table import SCHEME as BIGQUERY_SCHEME
 from .files.source import FileSource
 from .options import InputOptions, Roles
 from .source import Batch, Piece, Source, Survey
@@ -45,12 +43,6 @@ def open_source(paths: Sequence[str], options: InputOptions, output: str | None 
         if paths and getattr(options, option) is not None:
             raise ConfigError(f"--{option} is for Delta, Iceberg, Lance and BigQuery tables, and {paths[0]} is none.")
     return FileSource.find(paths, options, output)
-
-
-def filter_language(paths: Sequence[str]) -> str | None:
-    """The kind of source that `paths` name, if that kind takes `--where`."""
-    is_bigquery = any(path.startswith(BIGQUERY_SCHEME) for path in paths)
-    return BigQuerySource.kind if is_bigquery else tables.table_kind(paths)
 
 
 def load_source(kind: str, plain: Mapping[str, Any], options: InputOptions) -> Source[Any]:

@@ -142,6 +142,10 @@ class Source(Protocol[AnyFragment]):
     def row_location(self, piece: Piece[AnyFragment], row: int) -> str:
         """Where a piece's row is, such as its file and line, for error messages."""
 
+    def is_same_table(self, run: Self) -> bool:
+        """Whether a run read the table that this source reads, wherever that was at the time. Files are no table."""
+        return False
+
     def without_packed(self, runs: Mapping[str, Self], requested: InputOptions, roles: Roles) -> Self:
         """For an append: the part of this source that the named runs have not packed.
 

@@ -32,6 +32,7 @@ from ..output.gigl import shard_columns
 from ..output.manifest import Shard
 from ..output.run_input import RunInput
 from ..sources import Piece, Source, open_source
+from ..sources.chunks.staged import StagedSource
 from ..sources.options import SIDE_FILE_OPTIONS
 from ..sources.tables import TableSource, table_kind
 from ..table.packing import RowParser, batch_rows
@@ -190,6 +191,8 @@ def _same(a: pa.Array, b: pa.Array) -> bool:
 
 def _check_source(table: OutputTable, paths: Sequence[str], side_files: Mapping[str, str]) -> None:
     runs = files.parallel_map(table.run_input, table.entry.runs)
+    for staged in (run.source for run in runs if isinstance(run.source, StagedSource)):
+        staged.require_order(table.output.folder)
     for role in side_files:
         if not getattr(table.entry, role):
             raise ConfigError(f"--{role}-file: {table.output.folder} was packed with no {role}.")

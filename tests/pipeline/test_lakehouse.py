@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import deltalake
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +13,7 @@ import pytest
 from featpack import storage
 from featpack.pipeline import Config, run
 from featpack.pipeline.runners.staging import input_extras, worker_requirements
+from featpack.quantization import DataError
 from featpack.storage import Output, RowStore
 from featpack.storage.job.plan import parse_plan
 from featpack.storage.sources.tables.source import TableSource
@@ -160,3 +162,26 @@ def test_a_table_s_filter_does_not_pass_to_files_or_memory_that_are_appended(tmp
     run(Config(input=tmp_path / "more.parquet", output=out / "files", append=True, workers=1))
     storage.pack(day(2), out / "memory", append=True)
     assert ids_of(out / "files") == ids_of(out / "memory") == [*range(100, 160, 3), *range(200, 260)]
+
+
+def test_a_filter_comes_from_the_run_that_is_replaced_and_only_from_the_same_table(table, job, out, tmp_path):
+    job("--append", "--where", "day = 1", "--run-name", "a")
+    job("--append", "--where", "day >= 2", "--run-name", "b")
+    table.append(day(3))
+    job("--append", "--run-name", "a")
+    assert ids_of(out) == [*range(100, 160), *range(200, 260)]
+    other = type(table)(tmp_path / "other", day(0))
+    run(Config(input=other.path, output=out, append=True, workers=1))
+    assert ids_of(out)[120:] == list(range(60))
+    table.delete("day = 1")
+    assert "no rows that pass --where day = 1" in job("--append", "--run-name", "a", status=3).err
+
+
+def test_files_that_have_become_a_table_are_not_packed_twice(tmp_path, out):
+    (tmp_path / "t").mkdir()
+    pq.write_table(day(1), tmp_path / "t/part.parquet")
+    config = Config(input=tmp_path / "t", output=out, append=True, workers=1)
+    run(config)
+    deltalake.convert_to_deltalake(tmp_path / "t")
+    with pytest.raises(DataError, match=r"has packed .*part.parquet, so its rows would be there twice"):
+        run(config)

@@ -16,7 +16,7 @@ from featpack.storage.direct.staging import Stager
 from featpack.storage.tools.verify import verify
 from featpack.transforms import FitQuantizer, Quantize, WritePacked, write_packed
 from support import jobs
-from support.operations import day, snapshot
+from support.operations import day, save, snapshot
 
 OPTIONS = {"id": "id", "label": "label", "bits": 4}
 TABLE, _ = jobs.mixed_table()
@@ -217,3 +217,9 @@ def test_nested_keys_have_one_order_however_the_rows_are_divided(tmp_path):
 def test_quantize_refuses_rows_with_a_feature_under_another_name(reference, row):
     with pytest.raises(Exception, match="some rows lack the fit's column 'a'"), new_pipeline() as pipeline:
         _ = pipeline | beam.Create([row]) | Quantize(reference)
+
+
+def test_verify_does_not_compare_rows_that_have_no_order(tmp_path):
+    write(ELEMENTS["dicts"], tmp_path / "out", **OPTIONS)
+    with pytest.raises(ConfigError, match="in no defined order"):
+        verify(Output(tmp_path / "out"), source=[str(save(tmp_path / "in", TABLE))])

@@ -146,8 +146,11 @@ class BigQuerySource(Source[PinnedTable]):
     def row_location(self, piece: Streams, row: int) -> str:
         return f"{self.table.path}, row {row} from the start of stream {piece.start} (counting from 0)"
 
+    def is_same_table(self, run: Self) -> bool:
+        return run.table.path == self.table.path
+
     def _runs_of_table(self, runs: Mapping[str, Self]) -> dict[str, PinnedTable]:
-        return {name: run.table for name, run in runs.items() if run.table.path == self.table.path}
+        return {name: run.table for name, run in runs.items() if self.is_same_table(run)}
 
     def without_packed(self, runs: Mapping[str, Self], requested: InputOptions, roles: Roles) -> Self:
         return replace(self, fragments=[]) if self.table in self._runs_of_table(runs).values() else self

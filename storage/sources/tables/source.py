@@ -179,7 +179,6 @@ class TableSource(Source[Part]):
         return False
 
     def is_same_table(self, run: Self) -> bool:
-        """Whether a run read this table, wherever that was at the time."""
         return self.pin.table_id == run.pin.table_id
 
     def _runs_on_this_table(self, runs: Mapping[str, Source[Any]]) -> dict[str, Self]:

@@ -114,3 +114,10 @@ def test_whole_numbers_are_appended_to_a_column_of_doubles_if_they_are_exact(tmp
 def test_skipped_rows_are_warned_of(tmp_path):
     with pytest.warns(UserWarning, match="1 bad rows were skipped"):
         pack({"emb": [[1.0, 2.0]] * 50 + [[1.0]]}, tmp_path, on_bad_row="skip")
+
+
+def test_a_run_is_not_replaced_by_no_rows_in_silence(tmp_path):
+    pack({"a": A}, tmp_path, run_name="day")
+    assert pack([], tmp_path, append=True).rows == 3
+    with pytest.raises(DataError, match="no rows to replace those of the run day"):
+        pack([], tmp_path, append=True, run_name="day")
