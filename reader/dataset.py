@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 from ..quantization.errors import ConfigError
 from ..quantization.inputs import Fill, Marks, Names, Normalize
-from ..storage import Output
+from ..storage import Output, Vocabulary
 from ..storage.access.mapping import is_mapped_in_place
 from ..storage.access.rowstore import shards_digest
-from ..storage.access.shapes import passed_through, table_shapes
+from ..storage.access.shapes import table_shapes
 from ..storage.filesystems import files
 from .dequantizer import Dequantizer, fit_dequantizer
 from .loading.choose import all_rows, choose_rows
@@ -41,8 +41,9 @@ class PackedDataset(torch.utils.data.IterableDataset):
     """An iterable dataset of ready-made batches. Use it as `DataLoader(dataset, batch_size=None)`.
 
     A batch is a dict. `"x"` holds the features, `[batch_size, features]`. Each selected column has an entry too: a
-    tensor for numbers or equally long lists of them, a `SparseFeature` for a sparse feature, and otherwise a list. The
-    batches and their order do not depend on the number of workers.
+    tensor for numbers or equally long lists of them, a `SparseFeature` for a sparse feature, and otherwise a list. A
+    categorical column has its int64 codes, with lists padded with 0 to `[batch_size, longest]`. The batches and their
+    order do not depend on the number of workers.
 
     Args:
         output_dir: An output's folder or URL.
@@ -51,7 +52,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
         seed: The shuffle's seed. It must be the same on every rank.
         table: The table's name. Optional if the output has only one.
         expect_fit_id: The fit id that the table must have.
-        columns: The pass-through columns and sparse features to include. By default all.
+        columns: The pass-through and categorical columns and sparse features to include. By default all.
         packed: Leave `x` as uint8 `[batch_size, bytes_per_row]`, for `dequantizer()` to decode.
         dtype: The floating-point type of the features.
         fill: What replaces a missing value: "mean", a number, or None to keep NaN.
@@ -70,7 +71,8 @@ class PackedDataset(torch.utils.data.IterableDataset):
         rows: Only these rows of the table: row numbers, a slice or a boolean mask. Row numbers keep their repeats and,
             without `shuffle`, their order.
         runs: Only the rows of these runs, by name or glob.
-        where: Only the rows for which this `pyarrow.compute` expression on pass-through columns is true.
+        where: Only the rows for which this `pyarrow.compute` expression on pass-through columns is true. It sees
+            a categorical column's values, not its codes.
         duplicates: What happens if rows of the chosen `runs` have the same id. "keep" yields them all, "latest" only
             the last, and "error" raises. It applies before `rows` and `where`.
         lookups: Rows of other stores to add to each batch, as `{name: (store, column)}`. The pass-through `column`
@@ -82,7 +84,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
             - `padding_id`: An id that stands for no row.
             - `length`, `keep`: Pad or cut each list to this length, keeping its "first" or "last" ids.
             - `ragged`: Lay the lists' rows end to end, with `batch[name + "_offsets"]`, `[batch_size + 1]`.
-            - `columns`: Numeric pass-through columns of the store, each as `batch[name + "_" + column]`.
+            - `columns`: Numeric or categorical columns of the store, each as `batch[name + "_" + column]`.
             - `packed`: Leave the rows as uint8, for `store.dequantizer()`. By default as for the dataset.
 
     Attributes:
@@ -147,7 +149,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
         self._streams = not is_mapped_in_place(self._table) if stream is None else bool(stream)
         self._entries = BatchColumns.of(self._table, self._fit, columns, lookups, dtype, packed, self.inputs.width > 0)
         self._splits = 0
-        selection = choose_rows(self._table, passed_through(self._table, self._fit), runs, rows, duplicates, where)
+        selection = choose_rows(self._table, self._fit, runs, rows, duplicates, where)
         self._open(selection)
         # A column's type does not depend on which runs were chosen, as far as the manifest can tell.
         with_nulls = {name for run in self._table.entry.runs for name in run.null_columns or ()}
@@ -191,8 +193,7 @@ class PackedDataset(torch.utils.data.IterableDataset):
         Raises:
             ConfigError: An argument is invalid, or the table has no ids and `by` is not given.
         """
-        known = passed_through(self._table, self._fit)
-        split = Split(self._table, fractions, whole_number("seed", seed, 0), self._splits, by, known)
+        split = Split(self._table, fractions, whole_number("seed", seed, 0), self._splits, by, self._fit)
         selection = self._source.selection
         selections = split.apply(all_rows(self._table.entry.shards) if selection is None else selection)
         parts = tuple(self._copy() for _ in selections)
@@ -251,6 +252,10 @@ class PackedDataset(torch.utils.data.IterableDataset):
     def dequantizer(self) -> Dequantizer:
         """A new module that decodes the `x` of a packed batch to what this dataset would yield without `packed`."""
         return Dequantizer(self.inputs, dtype=self._dtype)
+
+    def vocabulary(self, name: str) -> Vocabulary:
+        """The `Vocabulary` of a categorical column. Raises `ConfigError` if there is no such column."""
+        return self._fit.vocabulary(name)
 
     def unflatten(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
         """Divide decoded rows into their columns.

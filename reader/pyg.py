@@ -39,8 +39,9 @@ class _Table:
         self.store, self._packed = store, packed
         self.features, self.id_attr, self._label = ("edge_attr", "e_id", "edge_y") if is_edge else ("x", "n_id", "y")
         self._builtin = [self.id_attr, self.features] if store.shape[1] else [self.id_attr]
-        selected = [name for name in columns if name in store.columns]
-        if store.label and isinstance(store.column(store.label, []), torch.Tensor):
+        categorical = [name for name in store.categorical_names if name != store.label]
+        selected = [name for name in (*categorical, *columns) if name in store.columns]
+        if store.label and isinstance(store.batch_column(store.label, []), torch.Tensor):
             self._builtin.append(self._label)
         for name in (*store.sparse_names, *selected):
             if name in self._builtin and not name == self._label == store.label:
@@ -56,12 +57,12 @@ class _Table:
         if name not in self.known:
             raise KeyError(f"there is no attribute {name!r}.{did_you_mean(name, self.known)} See {listing(self.known)}")
         if name not in self._builtin:
-            return store.sparse(name, rows).to_coo() if name in store.sparse_names else store.column(name, rows)
+            return store.sparse(name, rows).to_coo() if name in store.sparse_names else store.batch_column(name, rows)
         if name == self.features:
             return store.packed(rows) if self._packed else store[rows]
         if name == self.id_attr:
             return torch.tensor(as_rows(on_host(rows), len(store))[0])
-        return store.column(store.label or "", rows)
+        return store.batch_column(store.label or "", rows)
 
     def prefetch(self, names: list[str], rows: torch.Tensor) -> None:
         """Start reading the rows for `get` of these attributes."""
@@ -94,7 +95,8 @@ class PackedFeatureStore(pyg.FeatureStore):
     """A read-only PyG `FeatureStore` of `x`, `y`, `edge_attr`, sparse features and pass-through columns.
 
     A group is a node table's name or an edge type, or None in a homogeneous graph. Edge attributes are indexed by edge
-    id. Loaders add `x`, `y`, sparse features and `columns` to each batch's nodes; use `FillFeatures` for the edges.
+    id. Loaders add `x`, `y`, sparse and categorical features and `columns` to each batch's nodes;
+    use `FillFeatures` for the edges.
 
     Args:
         graph: A `PackedGraph`, or an output's folder or URL.

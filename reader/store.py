@@ -15,10 +15,11 @@ from ..quantization import ConfigError
 from ..quantization.inputs import Fill, Marks, ModelInputs, Names, Normalize
 from ..quantization.kernels.arrays import aligned_empty
 from ..quantization.kernels.memory import gather_bytes
-from ..storage import Output, RowStore
+from ..storage import Output, RowStore, Vocabulary
 from ..storage.access.rowstore import Duplicates, as_rows, check_rows
 from ..storage.access.shapes import Shapes, passed_through, table_shapes
 from ..storage.base.batches import packed_matrix
+from ..storage.categories.vocabulary import code_array
 from .batches import SparseFeature
 from .dequantizer import Dequantizer
 from .device_gather import fused_gather, is_device_index
@@ -124,8 +125,13 @@ class FeatureStore:
 
     @property
     def columns(self) -> list[str]:
-        """The names of the pass-through columns, for `column`."""
+        """The names of the pass-through and categorical columns, for `column`."""
         return passed_through(self._rows.table, self._rows.fit)
+
+    @property
+    def categorical_names(self) -> list[str]:
+        """The names of the categorical columns, for `vocabulary` and `column`."""
+        return list(self._rows.fit.vocabularies)
 
     @property
     def sparse_names(self) -> list[str]:
@@ -331,7 +337,7 @@ class FeatureStore:
         return Dequantizer(self.inputs, dtype=self.dtype).to(self.device)
 
     def column(self, name: str, rows: Any = None) -> Values:
-        """Read a pass-through column.
+        """Read a pass-through column, or the int64 codes of a categorical one.
 
         Args:
             name: One of `columns`.
@@ -347,7 +353,29 @@ class FeatureStore:
         values = self._rows.take([name], on_host(rows)).column(0)
         if name not in self._shapes:
             self._shapes[name] = table_shapes(self._rows.table, [name])
-        return column_values(values, self._shapes[name].get(name))
+        column = column_values(values, self._shapes[name].get(name))
+        return column.long() if isinstance(column, torch.Tensor) and name in self._rows.fit.vocabularies else column
+
+    def batch_column(self, name: str, rows: Any = None) -> Values:
+        """`column` as a batch holds it: lists of categories are int64 `[rows, longest]`, padded with the code 0."""
+        if name not in self._rows.fit.vocabularies:
+            return self.column(name, rows)
+        return torch.from_numpy(code_array(self._rows.take([name], on_host(rows)).column(0)))
+
+    def vocabulary(self, name: str) -> Vocabulary:
+        """The value of each code of a categorical column.
+
+        Args:
+            name: One of `categorical_names`.
+
+        Returns:
+            A `Vocabulary`, which reads like a list: `vocabulary[code]` is a value, and `len(vocabulary)` counts the
+                codes. The code 0 means missing, and 1 unknown.
+
+        Raises:
+            ConfigError: There is no such categorical column.
+        """
+        return self._rows.vocabulary(name)
 
     def sparse(self, name: str, rows: Any = None) -> SparseFeature:
         """Decode a sparse feature.

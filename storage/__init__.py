@@ -3,6 +3,7 @@
 from .access import packed_source  # noqa: F401  Registers its kind of source.
 from .access.edges import UnknownNodeError
 from .access.rowstore import RowStore
+from .categories.vocabulary import Vocabulary
 from .direct.pack import pack
 from .errors import (
     DuplicateIdError,
@@ -33,6 +34,7 @@ __all__ = [
     "ShardError",
     "UnknownIdError",
     "UnknownNodeError",
+    "Vocabulary",
     "export_packed",
     "load_fit",
     "onnx_decoder",

@@ -17,6 +17,7 @@ from ..quantization.statistics.table import Statistics
 from ..storage import Fit, load_fit
 from ..storage.base.columns import is_fractional, is_numeric, is_vector
 from ..storage.base.records import decode_schema, encode_schema
+from ..storage.categories.counts import MAX_HELD_BYTES
 from ..storage.sources import Batch, InputOptions, Roles
 from ..storage.sources.chunks.rows import is_untyped
 from ..storage.sources.chunks.source import AllRows
@@ -25,7 +26,7 @@ from ..storage.sources.in_memory import conform_batch
 from ..storage.sources.reshape import Conformer
 from ..storage.table.packing import RowParser, ShardColumns, TableCollector, fit_table
 from ..storage.table.roles import ColumnRoles, TableSpec, UnknownWidthError, resolve
-from .combiners import MergeSummaries
+from .parts import MergeParts, bucketed_parts
 from .rows import UNTYPED, ToBatches
 
 _MAX_WAITING = 64
@@ -62,9 +63,7 @@ class FitQuantizer(beam.PTransform):
             split.typed | "Gather" >> beam.ParDo(_Gather(self._options)).with_outputs("specs", main="parts"),
             split[UNTYPED] | "GatherRows" >> gather_rows.with_outputs("specs", main="parts"),
         ]
-        parts = (
-            [each.parts for each in both] | "Parts" >> beam.Flatten() | "Merge" >> beam.CombinePerKey(MergeSummaries())
-        )
+        parts = [each.parts for each in both] | "Parts" >> beam.Flatten() | "Merge" >> MergeParts()
         specs = [each.specs for each in both] | "Specs" >> beam.Flatten() | "Columns" >> beam.Distinct()
         once = batches.pipeline | "Once" >> beam.Create([None])
         return once | "Fit" >> beam.Map(_fit, beam.pvalue.AsList(specs), beam.pvalue.AsIter(parts))
@@ -82,16 +81,18 @@ class _Gather(beam.DoFn):
         self._waiting: list[pa.RecordBatch] = []
         self._widths: Mapping[str, int] = {}
 
-    def process(self, batch: pa.RecordBatch) -> None:
-        self._add(conform_batch(batch, self._hints, self._widths, self._config.bfloat16))
+    def process(self, batch: pa.RecordBatch) -> Iterator[Any]:
+        yield from self._add(conform_batch(batch, self._hints, self._widths, self._config.bfloat16))
 
-    def _add(self, batch: pa.RecordBatch) -> None:
+    def _add(self, batch: pa.RecordBatch) -> Iterator[Any]:
         self._waiting.append(batch)
         try:
             self._drain()
         except UnknownWidthError:  # A later batch may have a vector that is not null.
             if len(self._waiting) > _MAX_WAITING:
                 raise
+        if self._open and self._open[1].counted_bytes > MAX_HELD_BYTES:
+            yield from bucketed_parts(self._open[0], self._open[1].take_counts())
 
     def _drain(self) -> None:
         while self._waiting:
@@ -121,7 +122,7 @@ class _Gather(beam.DoFn):
         if self._open:
             spec, collector = self._open
             yield beam.pvalue.TaggedOutput("specs", GlobalWindows.windowed_value(spec.model_dump_json()))
-            yield from map(GlobalWindows.windowed_value, collector.result().parts.items())
+            yield from map(GlobalWindows.windowed_value, bucketed_parts(spec, collector.result().parts))
 
 
 def _shape(batch: pa.RecordBatch) -> tuple[str, tuple[tuple[str, int], ...]]:
@@ -149,20 +150,26 @@ class _GatherUntyped(_Gather):
         super().start_bundle()
         self._conform: Conformer | None = None
 
-    def process(self, batch: pa.RecordBatch, shapes: list[Any]) -> None:  # type: ignore[override]
+    def process(self, batch: pa.RecordBatch, shapes: list[Any]) -> Iterator[Any]:  # type: ignore[override]
         if self._conform is None:
             schemas = list(map(decode_schema, sorted({schema for schema, _ in shapes})))
             groups = [(schema, [AllRows("some rows")]) for schema in schemas]
             self._conform = Conformer(joint_schema(groups, self._hints, lambda *_: True), InputOptions(), {})
             self._widths = dict(sorted(width for _, widths in shapes for width in widths))
         batch = conform_batch(self._conform(Batch(batch)).data, self._hints, self._widths, self._config.bfloat16)
-        self._add(with_missing_vectors(batch, vector_features(batch.schema, self._hints)))
+        yield from self._add(with_missing_vectors(batch, vector_features(batch.schema, self._hints)))
 
 
 def _check_same_features(one: TableSpec, other: TableSpec) -> None:
     if one.columns != other.columns:
         found = " and ".join(f"({listing(spec.layout.feature_names)})" for spec in (one, other))
         raise DataError(f"the batches differ in their features: {found}. Name them with `features`.")
+    if one.categorical != other.categorical:
+        found = " and ".join(
+            f"({listing(f'{each.name}: {each.kind}' + ' lists' * each.is_list for each in spec.categorical)})"
+            for spec in (one, other)
+        )
+        raise DataError(f"the batches differ in their categorical columns: {found}. Give each column one type.")
 
 
 def _fit(_: None, specs: list[str], parts: Iterable[tuple[str, Summary]]) -> Fit:
@@ -175,7 +182,7 @@ def _fit(_: None, specs: list[str], parts: Iterable[tuple[str, Summary]]) -> Fit
 
 
 class Quantize(beam.PTransform):
-    """From rows or batches to Arrow record batches with the column `packed` in place of the features.
+    """From rows or batches to Arrow record batches with the column `packed`, and codes for categories, as in a shard.
 
     `fit` is the output of `FitQuantizer`, a `Fit`, or the folder of an earlier output. Rows keep their order within
     a batch. Other columns pass through, or only those in `keep`, or all but those in `drop`.
@@ -203,8 +210,8 @@ class Quantize(beam.PTransform):
 
 def _check_keys(schema: pa.Schema, hints: Roles) -> None:
     """A row may leave a missing feature out. Refuse rows that seem rather to have it under another name."""
-    needed, present = {*hints.features, *hints.sparse}, set(schema.names)
-    absent = {_spelling(name): name for name in hints.features if name not in present}
+    needed, present = {*hints.features, *hints.sparse, *hints.categorical}, set(schema.names)
+    absent = {_spelling(name): name for name in (*hints.features, *hints.categorical) if name not in present}
     for field in (field for field in schema if field.name not in needed):
         if field.name in hints.as_exact or field.name in hints.as_dropped:
             continue

@@ -34,7 +34,10 @@ class SampleUnit(UnitDoFn):
         if index not in self._tables or not sample or read_sample_fit(plan, index):
             return
         spec = plan.tables[index].spec.model_copy(update={"label": None})
-        parser, collector = RowParser(spec, skip=True), TableCollector(spec, spec.fit_options)
+        parser, collector = (
+            RowParser(spec, skip=True),
+            TableCollector(spec, spec.fit_options, plan.folder.spill_folder()),
+        )
         for sampled in sample:
             for data in _sampled_rows(plan, index, sampled, spec.fit_schema):
                 rows, _ = parser.parse(data)

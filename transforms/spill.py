@@ -116,7 +116,8 @@ class MergeSpilled(beam.CombineFn):
             accumulator.paths + element.paths, element.inline if accumulator.inline is None else accumulator.inline
         )
         if accumulator.inline is not None and element.inline is not None:
-            merged.inline = inline = accumulator.inline.merge(element.inline)
+            first, second = accumulator.inline, element.inline
+            merged.inline = inline = self._plan.run(lambda _: first.merge(second))  # It may write a file.
             if _size(inline) > MAX_INLINE_BYTES:
                 merged = Spilled(merged.paths + self._plan.run(lambda plan: Spilled.of(plan.folder, inline)).paths)
         if len(merged.paths) > _MAX_FILES:

@@ -51,6 +51,7 @@ def _say(text: str, *, heading: str = "", style: str | None = None) -> None:
 
 def _print_table(prefix: str, table: dict[str, Any]) -> None:
     sparse = f" and {len(table['sparse'])} sparse" if table["sparse"] else ""
+    sparse += f" and {len(table['categorical'])} categorical" if table["categorical"] else ""
     size = f", {decimal(table['float32_bytes'])} as float32" if table["settings"] else ", so nothing to choose"
     _say(f"{prefix}{table['rows']:,} rows × {table['features']:,} features{sparse}{size}", style="bold")
     for heading, text in (column_lines(table) | _measure_lines(table)).items():

@@ -37,6 +37,9 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
         if table["sparse"]:
             scope = " in the appended run" if _is_one_of_several_runs(table) else ""
             lines["sparse"] = listing(map(_describe_sparse_feature, table["sparse"])) + scope
+        if table.get("categories"):
+            scope = " in the appended run" if _is_one_of_several_runs(table) else ""
+            lines["categorical"] = listing(map(_describe_categorical, table["categories"]), 20) + scope
         if table["rejected"]:
             lines["rejected"] = f"{table['rejected']:,} bad rows"
         lines["on disk"] = _describe_files(table)
@@ -163,6 +166,10 @@ def _describe_appended_run(run: dict[str, Any]) -> str:
 def _describe_sparse_feature(feature: dict[str, Any]) -> str:
     error = _error(feature) if "nmse" in feature else feature["estimated_nmse"]  # The first release only estimated it.
     return f"{feature['name']} ({feature['entries']:,} entries, error {format_number(error, '.3g')})"
+
+
+def _describe_categorical(column: dict[str, Any]) -> str:
+    return f"{column['name']} ({column['size']:,} codes, {column['unknown_share']:.2%} unknown)"
 
 
 def _feature_cells(figures: dict[str, Any], plain_error: str) -> list[str]:

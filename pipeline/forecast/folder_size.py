@@ -5,6 +5,7 @@ from ...quantization.scheme import get_scheme
 from ...quantization.statistics.covariance import Covariance
 from ...quantization.statistics.sample import RowSample
 from ...quantization.statistics.table import Statistics
+from ...storage.base.columns import item_type
 from ...storage.output.summaries import stored_size, without_extra_rows
 from ...storage.table.sparse import dense_fit_options
 from .forecaster import Forecast, Forecaster, options_for
@@ -26,6 +27,10 @@ class FolderForecaster:
         profiles = split_arrays([profile.to_plain() for profile in fit.profiles])[1].values()
         self._record_bytes = _FIXED_BYTES + fit.means.nbytes + sum(array.nbytes for array in profiles)
         self._record_bytes += fit.layout.width * (_LEAN_QUALITY_BYTES if lean else _QUALITY_BYTES)
+        for vocabulary in fit.vocabularies.values():
+            code_bytes = int(vocabulary.counts.sum()) * item_type(vocabulary.field.type).byte_width
+            offset_bytes = 4 * forecaster.statistics.rows * vocabulary.column.is_list
+            self._record_bytes += vocabulary.values.nbytes + vocabulary.counts.nbytes + code_bytes + offset_bytes
 
     def sizes(self, forecast: Forecast) -> dict[str, int]:
         """`statistics_bytes`, which `--lean` leaves out, and `folder_bytes`."""

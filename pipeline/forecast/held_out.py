@@ -99,6 +99,8 @@ def _probe(
         notes.append(f"The probe leaves out {target.rare_rows:,} sampled rows of the rarest classes.")
     if sparse := [feature.name for feature in forecaster.fit.sparse]:
         notes.append(f"The probe does not see the sparse features ({listing(sparse)}).")
+    if categorical := [name for name, each in forecaster.fit.vocabularies.items() if not each.column.is_label]:
+        notes.append(f"The probe does not see the categorical columns ({listing(categorical)}).")
     return probe
 
 

@@ -124,7 +124,7 @@ def _with_earlier_options(tables: _Tables) -> _Tables:
 def _check_features(patterns: list[str], origin: OutputTable) -> None:
     """Statistics cover only the features that they were gathered for."""
     fit = origin.fit()
-    columns, sparse = list(fit.layout.spans), {feature.name for feature in fit.sparse}
+    columns, sparse = list(fit.layout.spans), {*(feature.name for feature in fit.sparse), *fit.vocabularies}
     with suppress(ConfigError):
         if not patterns or match_names("--features", [p for p in patterns if p not in sparse], columns) == columns:
             return
@@ -187,6 +187,7 @@ def _plan_table(
         "rows": saved.statistics.rows,
         "features": fit.layout.width,
         "sparse": [feature.name for feature in fit.sparse],
+        "categorical": {name: len(vocabulary) for name, vocabulary in fit.vocabularies.items()},
         **columns,
         "sampled_rows": sampled_rows(saved.statistics) if table.statistics else 0,  # Scratch statistics are removed.
         "float32_bytes": forecaster.float32_bytes,
@@ -215,7 +216,8 @@ def _measure(
     """Measure the forecasts on a sample of the input, or say why not."""
     layout, notes = forecaster.fit.layout, []
     if not layout.width:
-        return HeldOutSummary(notes=["No probe: it does not see sparse features."] if table.label else [])
+        unseen = "sparse features" if forecaster.fit.sparse else "categorical columns"
+        return HeldOutSummary(notes=[f"No probe: it does not see {unseen}."] if table.label else [])
     if not table.label:
         notes.append("To see what a model loses under each setting, name its --label.")
     elif table.label == table.id:

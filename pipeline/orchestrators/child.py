@@ -78,6 +78,8 @@ def _metrics(description: Mapping[str, Any]) -> dict[str, Any]:
     if any(feature.get("scale") for feature in features):  # What --max-error judges.
         errors = [feature["scaled_nmse" if feature["scale"] else "nmse"] for feature in features]
         metrics["max_scaled_nmse"] = None if None in errors else max(errors)
+    if categories := description.get("categories"):
+        metrics["max_unknown_share"] = max(column["unknown_share"] for column in categories)
     for key in ("nmse", "clipped_share", "missing_share"):
         values = [feature.get(key) for feature in features]
         metrics[f"max_{key}"] = max(values) if values and None not in values else None  # None means unknown.

@@ -10,6 +10,8 @@ from ...quantization.base.layout import Layout
 from ...quantization.errors import listing
 from ...quantization.levels.allocation import units
 from ...quantization.quality.score import scaled_table_error
+from ...storage.base.batches import shown
+from ...storage.categories.vocabulary import FIRST_CODE
 from ...storage.output.folder import OutputTable
 from ...storage.output.quality import Quality
 from ..forecast.forecaster import Forecaster, flags_of
@@ -57,7 +59,7 @@ def section(table: OutputTable) -> dict[str, Any]:
         }
         for point in predicted.points
     ]
-    stored = {field.name for feature in fit.sparse for field in feature.fields(feature.name)}
+    stored = {field.name for feature in fit.sparse for field in feature.fields(feature.name)} | set(fit.vocabularies)
     sparse_bytes = forecaster.sparse_bytes(fit.sparse[0].bits) if fit.sparse else 0
     notices: dict[str, list[str]] = {}  # Of each kind, the table's warnings, or else the latest run's that has some.
     for warnings in (*(run_quality.warnings for _, run_quality in runs), quality.warnings):
@@ -93,6 +95,11 @@ def section(table: OutputTable) -> dict[str, Any]:
         "sparse": [
             measured.model_dump() | {"bits": fitted.bits}
             for measured, fitted in zip(quality.sparse, fit.sparse, strict=True)
+        ],
+        "categories": [
+            measured.model_dump()
+            | {"drifted": measured.name in drifted, "top": listing(map(shown, vocabulary[FIRST_CODE : FIRST_CODE + 5]))}
+            for measured, vocabulary in zip(quality.categories, fit.vocabularies.values(), strict=True)
         ],
         "runs": [
             {"run": run, "error": run_quality.error, "drifted": len(run_quality.drifted_features())}

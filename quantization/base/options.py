@@ -10,8 +10,10 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
     PlainSerializer,
+    Tag,
     ValidationError,
     model_validator,
 )
@@ -21,6 +23,7 @@ from .layout import Layout
 
 _Item = TypeVar("_Item")
 _Group = TypeVar("_Group", bound="Options")
+_EXEMPT = ("off", "none")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -34,11 +37,29 @@ def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def parse_limits(value: Any) -> Any:
+    """Turn text such as `0.05,price=0.2,time=off` into a mapping, and a mapping's `off` into None."""
+    if isinstance(value, str) and "=" in value:
+        pairs = [word.rpartition("=") for word in value.split(",") if word.strip()]
+        value = {name.strip() if equals else "*": limit.strip() for name, equals, limit in pairs}
+        if len(value) < len(pairs):
+            raise ValueError("a feature has two limits")
+    if not isinstance(value, Mapping):
+        return value
+    return {name: None if limit is False or str(limit).lower() in _EXEMPT else limit for name, limit in value.items()}
+
+
 Names = Annotated[list[str], BeforeValidator(_split)]
 Float32 = Annotated[float, Field(ge=-_FLOAT32_MAX, le=_FLOAT32_MAX)]
 Pair = Annotated[tuple[_Item, _Item], BeforeValidator(_split), AfterValidator(_ascending)]
 Range = Literal["mse", "minmax"] | Pair[Float32]
 Percentiles = Pair[Annotated[float, Field(ge=0, le=100)]]
+ByName = Annotated[
+    Annotated[_Item | None, Tag("for-all")] | Annotated[dict[str, _Item | None], Tag("by-feature")],
+    Discriminator(lambda value: "by-feature" if isinstance(value, dict) else "for-all"),
+    BeforeValidator(parse_limits),
+]
+"""One limit for all features, or limits by name or glob."""
 
 
 class Options(BaseModel):

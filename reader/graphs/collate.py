@@ -3,12 +3,12 @@
 import abc
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, cast
 
 import torch
 
 from ...quantization import ConfigError
-from ..batches import EdgeIndex, EgoBatch, Feature, PackedFeature, SubgraphBatch
+from ..batches import DenseFeature, EdgeIndex, EgoBatch, Feature, PackedFeature, SubgraphBatch
 from ..batches.container import as_indices, as_tensor, expand_ranges, row_numbers
 from ..dequantizer import Dequantizer
 from ..store import FeatureStore
@@ -56,7 +56,7 @@ class _Collator(abc.ABC, Generic[Batch]):
         self._columns = [*filter(None, [self._nodes.label]), *columns]
         clashes = {"n_id", "e_id"} & set(columns) - {self._nodes.label}
         for store, features in ((self._nodes, "x"), (self._edges, "edge_attr")):
-            if store.shape[1] and features in store.sparse_names:
+            if store.shape[1] and features in (*store.sparse_names, *store.categorical_names):
                 clashes.add(features)
         if clashes:
             raise ConfigError(
@@ -116,7 +116,7 @@ class _Collator(abc.ABC, Generic[Batch]):
         )
 
     def _subgraphs(self, sampled: _Sampled) -> SubgraphBatch:
-        columns = {name: self._nodes.column(name, sampled.roots) for name in self._columns}
+        columns = {name: self._nodes.batch_column(name, sampled.roots) for name in self._columns}
         extras = {name: values for name, values in columns.items() if isinstance(values, torch.Tensor)}
         payload = {name: values for name, values in columns.items() if name not in extras}
         labels = extras.pop(self._nodes.label or "", None)
@@ -165,6 +165,9 @@ def _sample_edges(starts: torch.Tensor, degrees: torch.Tensor, limit: int | None
 
 def _features(store: FeatureStore, name: str, rows: torch.Tensor, decoder: Dequantizer) -> dict[str, Feature] | None:
     features: dict[str, Feature] = {name: PackedFeature(store.packed(rows), decoder)} if store.shape[1] else {}
+    for column in (column for column in store.categorical_names if column != store.label):
+        codes = cast(torch.Tensor, store.batch_column(column, rows))
+        features[column] = DenseFeature(codes if codes.ndim > 1 else codes[:, None])
     return features | {sparse: store.sparse(sparse, rows) for sparse in store.sparse_names} or None
 
 

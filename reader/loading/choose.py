@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ...quantization.errors import ConfigError, did_you_mean, listing
+from ...storage import Fit
 from ...storage.access.partial_store import with_shards
 from ...storage.access.rowstore import as_rows, check_rows
+from ...storage.access.shapes import passed_through
 from ...storage.errors import RowIndexError
 from ...storage.output.folder import OutputTable
 from ...storage.output.manifest import Shard
@@ -22,7 +24,7 @@ from .where import Where
 
 def choose_rows(
     table: OutputTable,
-    passed_through: list[str],
+    fit: Fit,
     runs: str | Sequence[str] | None,
     rows: Any,
     duplicates: Duplicates,
@@ -31,7 +33,7 @@ def choose_rows(
     """The rows that pass all the options of `PackedDataset`, or None if none was given."""
     if duplicates not in get_args(Duplicates):
         raise ConfigError(f"duplicates must be 'keep', 'latest' or 'error', not {duplicates!r}")
-    condition = None if where is None else Where(table, where, passed_through)
+    condition = None if where is None else Where(table, fit, where, passed_through(table, fit))
     shards = table.entry.shards if runs is None else _shards_of_runs(table, runs)
     selection = all_rows(shards) if rows is None else _given_rows(table, on_host(rows), shards)
     if duplicates != "keep":

@@ -11,12 +11,15 @@ import pyarrow.compute as pc
 import torch
 
 from ...quantization.errors import ConfigError, did_you_mean, listing
+from ...storage import Fit
 from ...storage.access.id_keys import as_ids, is_string
 from ...storage.access.rowstore import Duplicates
 from ...storage.base.columns import is_vector, item_type, plain_array
+from ...storage.categories.values import VALUE_TYPES, as_kind, kind_of
 from ...storage.errors import UnknownIdError
 from ..store import FeatureStore, Missing
 from ..tensors import whole_number
+from .categories import ColumnValues
 
 LookupSpec = tuple[FeatureStore, str] | tuple[FeatureStore, str, Mapping[str, Any]]
 
@@ -40,14 +43,15 @@ class Lookup:
 
     Attributes:
         column: The column of ids.
+        stored: The shards' column that holds them, or their codes if it is categorical.
         keys: The entries that it adds to a batch.
     """
 
-    def __init__(self, name: str, spec: LookupSpec, schema: pa.Schema, packed: bool) -> None:
+    def __init__(self, name: str, spec: LookupSpec, schema: pa.Schema, fit: Fit, packed: bool) -> None:
         self._name = name
         try:
             self._store, self.column, self._options = _parse(spec, packed)
-            self._check_column(schema)
+            self._check_column(schema, fit)
             self._check_options()
             self._prepare()
         except ConfigError as error:
@@ -57,14 +61,20 @@ class Lookup:
         suffixes = [*options.columns, *["mask"] * self._has_mask, *["offsets"] * options.ragged]
         self.keys = [name, *(f"{name}_{suffix}" for suffix in suffixes)]
 
-    def _check_column(self, schema: pa.Schema) -> None:
+    def _check_column(self, schema: pa.Schema, fit: Fit) -> None:
         if self.column not in schema.names:
             raise ConfigError(
                 f"there is no pass-through column {self.column!r}.{did_you_mean(self.column, schema.names)} "
                 f"There are {listing(schema.names)}."
             )
-        kind, rows = schema.field(self.column).type, self._store._rows
+        self._values, rows = ColumnValues(self.column, schema, fit), self._store._rows
+        self.stored, kind = self._values.stored, self._values.type
         item, stored = item_type(kind), rows.schema.field(rows.id_column).type
+        # A categorical column of a CSV file is text, even if the same ids are integers as another table's `--id`.
+        self._parsed_as = None
+        if self.column in fit.vocabularies and is_string(item) and pa.types.is_integer(stored):
+            self._parsed_as = kind_of(stored)
+            item = VALUE_TYPES[self._parsed_as or "integer"]
         is_number = pa.types.is_integer(item) or item == pa.float64()  # pandas stores integers with a null as floats.
         if not (is_string(item) if is_string(stored) else is_number):
             raise ConfigError(f"the store's ids are {stored}, and the column {self.column!r} holds {kind}.")
@@ -91,7 +101,7 @@ class Lookup:
         missing_rows = store.lookup(no_ids, missing=options.missing, duplicates=options.duplicates)
         self._missing_row = missing_rows if no_ids and not options.packed else None
         for column in options.columns:
-            if not isinstance(store.column(str(column), []), torch.Tensor):
+            if not isinstance(store.batch_column(str(column), []), torch.Tensor):
                 raise ConfigError(f"the store's column {column!r} does not fit a tensor, so it cannot be joined.")
         self._padding = None
         if options.padding_id is not None:
@@ -106,9 +116,11 @@ class Lookup:
                 )
 
     def __call__(self, column: pa.ChunkedArray) -> dict[str, torch.Tensor]:
-        """The batch's entries for its values of `column`."""
-        options = self._options
+        """The batch's entries for its values of `stored`."""
+        options, column = self._options, self._values.exact(column, f"the lookup {self._name!r}")
         ids, lengths = self._flatten(column) if self._is_list else (column, None)
+        if self._parsed_as:
+            ids, _ = as_kind(plain_array(ids), self.column, self._parsed_as)  # Other text is no id, and becomes null.
         rows, is_padding = self._find(ids)
         offsets = []
         if lengths is not None and options.ragged:
@@ -122,7 +134,7 @@ class Lookup:
         values = _read_found(self._store.packed if options.packed else self._store.__getitem__, rows)
         if self._missing_row is not None and (is_unknown := ~is_found & ~is_padding).any():
             values[torch.from_numpy(is_unknown)] = self._missing_row
-        columns = [_read_found(partial(self._store.column, name), rows) for name in options.columns]
+        columns = [_read_found(partial(self._store.batch_column, name), rows) for name in options.columns]
         mask = [torch.from_numpy(is_found)] * self._has_mask
         return dict(zip(self.keys, [values, *columns, *mask, *offsets], strict=True))
 

@@ -11,11 +11,14 @@ import xxhash
 
 from ...quantization.errors import ConfigError, did_you_mean, listing
 from ...quantization.kernels.jit import kernel
+from ...storage import Fit
 from ...storage.access.id_keys import is_string, keys_of
+from ...storage.access.shapes import passed_through
 from ...storage.base.columns import plain_array, plain_type
 from ...storage.output.folder import OutputTable
 from ...storage.output.manifest import Shard
 from ..order import mix
+from .categories import ColumnValues
 from .scan import RowFilter, chunk_ranges
 
 
@@ -35,20 +38,22 @@ class Split(RowFilter):
         seed: int,
         depth: int,
         by: str | None,
-        passed_through: list[str],
+        fit: Fit,
     ) -> None:
         super().__init__(table)
         are_positive = all(isinstance(part, numbers.Real) and 0 < float(part) <= 1 for part in fractions)
         if not are_positive or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
             given = ", ".join(map(repr, fractions))
             raise ConfigError(f"the fractions must be above 0 and add up to 1, as in split(0.8, 0.2), not ({given})")
-        self._column = _hashed_column(table, by, passed_through)
+        self._values, self._fit_id = _hashed_column(table, by, fit), fit.fit_id
+        self._column = self._values.stored
         self._cuts = np.cumsum([0, *fractions[:-1]], dtype=np.float64)
         self._salt = xxhash.xxh3_64_intdigest(f"split {seed} {depth}".encode()) >> 1
         self.parts, self.columns = len(fractions), [self._column]
 
     def key(self, shard: Shard) -> str:
-        return json.dumps(["split", self._column, self._salt, self._cuts.tolist()])
+        fit_ids = [] if self._values.vocabulary is None else [self._fit_id]
+        return json.dumps(["split", self._column, self._salt, self._cuts.tolist(), *fit_ids])
 
     def known_chunks(self, shard: Shard) -> Iterator[pa.Table] | None:
         if shard.first_id is None or self._column != self.table.entry.id:
@@ -58,27 +63,29 @@ class Split(RowFilter):
         return (pa.table({self._column: chunk}) for chunk in ids)
 
     def masks(self, chunk: pa.Table, shard: Shard, first_row: int) -> np.ndarray:
-        values = plain_array(chunk.column(0))
+        values = plain_array(self._values.exact(chunk.column(0), "split"))
         keys = keys_of(values, values.type)
         masks: np.ndarray = _part_masks(np.where(keys.valid, keys.keys, 0), self._salt, self._cuts)
         return masks
 
 
-def _hashed_column(table: OutputTable, by: str | None, known: list[str]) -> str:
+def _hashed_column(table: OutputTable, by: str | None, fit: Fit) -> ColumnValues:
+    schema, known = table.entry.shard_schema, passed_through(table, fit)
     if by is None:
         if table.entry.id is None:
             raise ConfigError(
                 f"{table.output.folder} was packed without --id, so there are no ids to split by. Name another column "
                 "with by=, or choose row numbers with rows=."
             )
-        return table.entry.id
+        return ColumnValues(table.entry.id, schema, fit)
     if by not in known:
         hint = did_you_mean(str(by), known)
         raise ConfigError(f"there is no column {by!r} to split by.{hint} There are {listing(known)}.")
-    kind = plain_type(table.entry.shard_schema.field(by).type)
+    values = ColumnValues(by, schema, fit)
+    kind = plain_type(values.type)
     if not (pa.types.is_integer(kind) or is_string(kind)):
         raise ConfigError(f"split needs a column of integers or strings, and {by!r} holds {kind}.")
-    return by
+    return values
 
 
 @kernel

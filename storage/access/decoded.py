@@ -18,7 +18,7 @@ _SPARSE_TYPE = pa.struct({"indices": pa.large_list(pa.int64()), "values": pa.lar
 
 
 def kept_columns(table: OutputTable, fit: Fit) -> list[str]:
-    """The input columns that the shards hold unchanged. GiGL's layout has its raw features as columns too."""
+    """The input columns that the shards hold unchanged or as codes. GiGL's layout has its raw features there too."""
     names = passed_through(table, fit)
     if not has_gigl_layout(fit.codec.scheme, table.entry.format):
         return names
@@ -29,6 +29,7 @@ def kept_columns(table: OutputTable, fit: Fit) -> list[str]:
 class RowDecoder:
     """Decodes the batches of a table's shards: the kept columns, then the dense features, then the sparse ones.
 
+    A categorical column has its values, with null for an unknown one.
     A feature that was also kept appears twice, and the exact one is named `<name>.original`. `columns` selects from
     those names. A missing value is NaN, or null with `nulls`. Raises `ConfigError` for an unknown column.
     """
@@ -43,6 +44,8 @@ class RowDecoder:
         """The shard column behind each kept column."""
         stored = table.entry.shard_schema
         types = {name: stored.field(original).type for name, original in self.kept.items()}
+        for name, vocabulary in fit.vocabularies.items():
+            types[name] = pa.list_(vocabulary.value_type) if vocabulary.column.is_list else vocabulary.value_type
         types |= {name: _dense_type(column) for name, column in self._dense.items()}
         types |= dict.fromkeys(self._sparse, _SPARSE_TYPE)
         for name in (name for name in columns or () if name not in types):
@@ -79,6 +82,8 @@ class RowDecoder:
                 rows = self._sparse[name].decode(batch)
                 lists = [pa.LargeListArray.from_arrays(rows.offsets, part) for part in (rows.indices, rows.values)]
                 arrays.append(pa.StructArray.from_arrays(lists, fields=list(_SPARSE_TYPE)))
+            elif name in self._fit.vocabularies:
+                arrays.append(self._fit.vocabularies[name].decode(batch.column(name)))
             else:
                 arrays.append(batch.column(self.kept[name]))
         return record_batch(arrays, self.schema, len(batch))

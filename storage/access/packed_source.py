@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from ...quantization.errors import ConfigError, DataError, listing
 from ..base.columns import with_index_columns
+from ..categories.column import original_name
 from ..errors import StoreError, StoreUnavailableError
 from ..filesystems import files
 from ..output.folder import Output, OutputTable
@@ -76,6 +77,8 @@ class _InputTable:
         self.kept = list(whole.kept.values())
         self._decoded_names = {whole.kept.get(name, name): name for name in whole.schema.names}
         self._decoded_names |= {original: name for name, original in whole.kept.items()}
+        for name in self.fit.vocabularies:
+            self._decoded_names[name] = self._decoded_names.pop(original_name(name), name)
         self._sizes = {feature.name: feature.size for feature in self.fit.sparse if feature.name not in self.kept}
         self.schema = self._renamed(pa.RecordBatch.from_pylist([], whole.schema), list(self._decoded_names)).schema
 
@@ -128,6 +131,12 @@ class _InputTable:
                 "both packings add up, and the quality and gates of this output are measured against the decoded "
                 "values. For the least error, pack the original rows."
             )
+        for column in self.table.read_quality().categories:
+            if column.unknown and original_name(column.name) not in self.kept and column.name not in roles.as_dropped:
+                yield (
+                    f"{folder} does not hold the {column.unknown:,} values of {column.name} that its vocabulary lacks, "
+                    "so they are missing in this output. To keep them, pack the original rows."
+                )
         for role in ("id", "label"):
             if (name := getattr(entry, role)) and not getattr(roles, role) and name not in roles.as_dropped:
                 yield f"{folder} has the {role} {name!r}, and this output has no {role}. Pass --{role} {name}."

@@ -14,6 +14,7 @@ from ...quantization.errors import ConfigError, did_you_mean, listing
 from ...quantization.kernels.arrays import output_array
 from ...quantization.kernels.jit import frozen
 from ...quantization.kernels.memory import gather_bytes
+from ..categories.vocabulary import Vocabulary
 from ..errors import DuplicateIdError, ManifestError, RowIndexError, UnknownIdError
 from ..filesystems import files
 from ..output.folder import Output, OutputTable
@@ -287,7 +288,8 @@ class RowStore:
 
         The id, the label and the kept columns come first, then the features under their names in the input. A scalar is
         float32, a vector a fixed-size list of it, and a sparse feature a struct of `indices` and `values`. A missing
-        value is null. Of a feature that was also kept, the exact copy is `<name>.original`.
+        value is null. Of a feature that was also kept, the exact copy is `<name>.original`. A categorical column has
+        its values, with null for an unknown one.
 
         Args:
             columns: The names to give, in this order. By default all. Without a dense feature, none is decoded.
@@ -328,6 +330,10 @@ class RowStore:
         if name not in features:
             raise ConfigError(f"there is no sparse feature {name!r}.{did_you_mean(name, features)}")
         return features[name].decode(self.take([field.name for field in features[name].fields(name)], rows))
+
+    def vocabulary(self, name: str) -> Vocabulary:
+        """The `Vocabulary` of a categorical column, whose codes `take` gives. Raises `ConfigError` if there is none."""
+        return self.fit.vocabulary(name)
 
     @property
     def id_column(self) -> str:

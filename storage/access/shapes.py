@@ -22,7 +22,7 @@ Shapes = dict[str, list[int]]
 
 
 def passed_through(table: OutputTable, fit: Fit) -> list[str]:
-    """The names of the shards' columns that are not features, dense or sparse."""
+    """The names of the shards' columns that are not dense or sparse features. Categorical ones are among them."""
     sparse = {field.name for feature in fit.sparse for field in feature.fields(feature.name)}
     return [name for name in table.columns if name not in sparse]
 

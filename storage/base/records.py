@@ -1,19 +1,31 @@
 """What stored JSON records share: the format version, their base class, and Arrow schemas as text."""
 
 import base64
+from typing import Any, ClassVar
 
 import pyarrow as pa
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
 from ..errors import ManifestError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The highest that can be read. An output is written in the lowest that can express it."""
 
 
 class Record(BaseModel):
     """Unknown keys are kept, so that a later release may add some without a new format version."""
 
     model_config = ConfigDict(extra="allow", defer_build=True)
+
+
+class SparingRecord(Record):
+    """A record that leaves the keys `omitted_if_empty` out, so that a table without that feature has no trace of it."""
+
+    omitted_if_empty: ClassVar[tuple[str, ...]]
+
+    @model_serializer(mode="wrap")
+    def _without_empty(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        return {key: value for key, value in serialize(self).items() if value or key not in self.omitted_if_empty}
 
 
 def encode_schema(schema: pa.Schema) -> str:

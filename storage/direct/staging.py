@@ -142,7 +142,8 @@ class Stager:
                 self._setup.resolve_columns(survey, lambda _: ())
 
     def _pack(self, chunk: MemoryChunk, packer: _Packer) -> None:
-        self._statistics = self._statistics or PackedStatistics(packer.spec, packer.fit, gather=True)
+        if self._statistics is None:
+            self._statistics = PackedStatistics(packer.spec, packer.fit, True, self._folder.spill_folder(staged=True))
         for data, problems in packer.read(chunk):
             try:
                 rows, rejected = packer.parser.parse(data, problems)

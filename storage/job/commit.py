@@ -93,6 +93,7 @@ def _manifest(plan: Plan, before: Manifest | None, receipts: Sequence[Receipt], 
         raise FeatpackError(f"the runner gave {len(receipts)} results for {len(plan.units)} units of work.")
     base = Output(plan.output) if plan.append and before else None
     tables, checksums = (dict(base.manifest.tables), dict(base.manifest.checksums)) if base else ({}, {})
+    format_version = base.manifest.format_version if base else 1
     for index, table in enumerate(plan.tables):
         table_receipts = [receipt for receipt in receipts if plan.units[receipt.unit].table == index]
         fitted, attempt = folder.read_fitted(index), new_attempt()
@@ -103,8 +104,10 @@ def _manifest(plan: Plan, before: Manifest | None, receipts: Sequence[Receipt], 
         old = base.table(table.name) if base and table.name in tables else None
         tables[table.name] = writer.entry(parts.get(index, {}), rejects, old)
         checksums |= writer.checksums
+        format_version = max(format_version, folder.read_fit(fitted.fit).format_version)
     listed = sorted({path for table in tables.values() for path in table.metadata_paths()})
     manifest = Manifest(
+        format_version=format_version,
         featpack_version=version("featpack"),
         job=plan.job,
         request=plan.request,

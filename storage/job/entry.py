@@ -20,6 +20,7 @@ from ..output.manifest import Run, TableEntry
 from ..output.quality import Quality
 from ..output.shards import shard_format
 from ..output.summaries import without_extra_rows
+from ..table.categorical import with_top_counts
 from .folder import Fitted, Receipt
 from .metadata import MetadataWriter
 from .plan import Plan
@@ -55,6 +56,8 @@ class EntryWriter:
         `parts` are the summaries of pass 2, and `old` is the table to append to. Raises `GateError`.
         """
         statistics, metadata = Statistics({**self._first_pass(), **parts}), self._metadata
+        if self._fitted.summaries is None:  # Pass 2 has counted the categories.
+            statistics = with_top_counts(statistics, self._table.spec.categorical)
         if self._plan.pack:  # An output without rows is there to be fitted from, so it keeps the whole sample.
             statistics = without_extra_rows(statistics)
         earlier = {run.name: run for run in old.entry.runs} if old else {}
@@ -89,7 +92,9 @@ class EntryWriter:
         """A run cannot be taken back out of the table's merged statistics, so a replacement merges them afresh."""
         others = [run.summaries for run in old.entry.runs if run.name != self._plan.run_name]
         saved = map(old.output.summaries, others) if len(others) < len(old.entry.runs) else [old.statistics()]
-        return without_extra_rows(reduce(Statistics.merge, saved, statistics))
+        categorical = self._table.spec.categorical
+        merged = reduce(lambda total, part: with_top_counts(total.merge(part), categorical), saved, statistics)
+        return without_extra_rows(merged)
 
     def _pooled(self, old: OutputTable, runs: list[Run], quality: Quality) -> Quality:
         """The quality of all `runs`, given that of the new one."""
@@ -142,7 +147,7 @@ class EntryWriter:
             notes.append(("empty_rows", f"{text}. If they are rows of missing values, pass --keep-empty-rows."))
         passed = sum(receipt.passed_bytes for receipt in receipts)
         packed = sum(receipt.shard.rows for receipt in receipts) * self._fit.codec.bytes_per_row
-        if passed > packed > 0 and not self._fit.sparse:
+        if passed > packed > 0 and not (self._fit.sparse or self._fit.vocabularies):
             text = f"The columns passed through ({listing(table.spec.passed)}) outweigh the packed features"
             advice = "Leave out what you do not need with --drop."
             if vectors := [name for name in table.spec.unpacked_vectors if name in table.spec.passed]:

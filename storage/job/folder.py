@@ -48,6 +48,7 @@ class JobFile(Enum):
     SUBMISSION = "dataflow.json"
     STOP_MARKER = "cancelled-{token}"
     SPILL = "spill/{attempt}{token}.npz"
+    SPILLED_COUNTS = "spill/{attempt}{token}.arrow"
     STAGED_ROWS = "staged/{attempt}{token}.arrow"
     STAGED_REJECTS = "staged/{attempt}{token}.rejects"
     STAGED_SUMMARIES = "staged/{attempt}{token}.npz"
@@ -172,6 +173,11 @@ class JobFolder:
         """The name of the file that holds the `Stage`."""
         return self.name(JobFile.STATE)
 
+    def spill_folder(self, *, staged: bool = False) -> str:
+        """The full path of the folder for counts of categories. Those of `staged` rows go when the rows do."""
+        name = self.name(JobFile.STAGED_ROWS if staged else JobFile.SPILLED_COUNTS, token="")
+        return self.path(str(PurePosixPath(name).parent))
+
     def fitted(self, table: int) -> str:
         """The name of a table's `Fitted`."""
         return self.name(JobFile.FITTED, table=table)
@@ -198,7 +204,7 @@ class JobFolder:
 
     def may_hold_input_rows(self, relative: str) -> bool:
         """Whether the file holds staged or rejected rows, or statistics, such as a row sample or a class's mean."""
-        if self.is_staged(relative):
+        if self.is_staged(relative) or (relative.startswith(f"{self.root}/spill/") and self.is_job_file(relative)):
             return True
         endings = (".npz", ".rejects", "/rejects.jsonl", "/statistics.pb", "/class_means.arrow")
         is_fit = PurePosixPath(relative).name == PurePosixPath(JobFile.FIT_ARRAYS.value).name

@@ -5,6 +5,7 @@ import numpy as np
 from ...quantization.errors import listing
 from ...quantization.quality.score import scaled_table_error
 from ...quantization.statistics.table import Statistics
+from ..categories.vocabulary import UNKNOWN
 from ..output.assessment import assess
 from ..output.codec_quality import CodecQuality
 from ..output.gates import failed_gates
@@ -37,6 +38,9 @@ def shortfall(table: TablePlan, sampled: Fit, full: Fit, statistics: Statistics)
     """
     if sampled.fit_id == full.fit_id:
         return ""
+    for name, vocabulary in sampled.vocabularies.items():
+        if vocabulary.counts[UNKNOWN] > full.vocabularies[name].counts[UNKNOWN] * (1 + _ERROR_MARGIN):
+            return f"lacked categories of {name}"
     if sampled.codec.bytes_per_row > full.codec.bytes_per_row:
         return f"took {sampled.codec.bytes_per_row:,} bytes a row, where {full.codec.bytes_per_row:,} are enough"
     pairs = zip(_qualities(sampled, statistics), _qualities(full, without_damage(statistics)), strict=True)

@@ -16,6 +16,7 @@ from ...quantization.statistics.table import Statistics
 from ..table.fit import Fit
 from ..table.roles import TableSpec
 from ..table.sparse import sparse_stats
+from .category_quality import category_qualities, category_warnings
 from .codec_quality import CodecQuality
 from .feature_warnings import feature_warnings, timestamp_advice
 from .quality import Baseline, FeatureQuality, Quality, QualityWarning, SparseQuality
@@ -72,6 +73,9 @@ def assess(
     for option, name in spec.absent.items():
         general.append(("input", f"The input has no column {name!r}, so these rows were packed without --{option}."))
     warnings = feature_warnings(assessed, fit.fit_options, {feature.name for feature in fit.sparse})
+    vocabularies = list(fit.vocabularies.values())
+    categories = category_qualities(vocabularies, statistics, is_reused=baseline is not None)
+    warnings += category_warnings(vocabularies, categories)
     warnings += [QualityWarning(kind=kind, features=[], message=note) for kind, note in [*general, *notes] if note]
     return Quality(
         measured=damage is not None,
@@ -82,6 +86,7 @@ def assess(
         features=features,
         cosine_error={name: float(total / rows) for name, total, rows in cosines if rows},
         sparse=sparse,
+        categories=categories,
         baseline=dense.baseline,
         warnings=warnings,
         sampled_rows=sampled_rows(statistics),

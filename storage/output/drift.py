@@ -6,8 +6,11 @@ The error takes no part in this: it is higher on any new rows, and a rotation sp
 import math
 from statistics import NormalDist
 
+import numpy as np
+
 from ...quantization.quality.profile import Profile
 from ...quantization.statistics.distribution import Distribution
+from ..categories.vocabulary import FIRST_CODE, MISSING, UNKNOWN
 from .quality import FeatureQuality, Figures, share_changed
 
 # A gap between cumulative shares matters from this size on. Shifting a normal by a quarter of its deviation gives it.
@@ -43,6 +46,29 @@ def judge_drift(
         drifted |= distance > max(_NOTABLE_DISTANCE, critical)
         gaps.append(distance)
     return max(gaps, default=None), drifted
+
+
+def judge_code_drift(at_fit: np.ndarray, now: np.ndarray, expected_unknown: float, columns: int) -> tuple[float, bool]:
+    """`judge_drift` for a categorical column, one of `columns`, from the counts of its `CodeUsage`.
+
+    The unknown values are compared with the share to expect on new rows, and only a rise counts. Each of the most
+    frequent values is compared by its share. The last bin is not: new rows lose some of a long tail to the unknown.
+    """
+    chance = _FALSE_ALARMS / (columns * len(now))
+
+    def compared(code: int, first: int) -> tuple[float, int, float, int]:
+        n, m = int(at_fit[first:].sum()), int(now[first:].sum())
+        return at_fit[code] / max(n, 1), n, now[code] / max(m, 1), m
+
+    _, n, unknown, m = compared(UNKNOWN, UNKNOWN)
+    shares = [compared(MISSING, MISSING), (expected_unknown, n, max(unknown, expected_unknown), m)]
+    notable = [(old, n, new, m) for old, n, new, m in shares if share_changed(old, new) or _rate_changed(old, new)]
+    known = [compared(code, UNKNOWN) for code in range(FIRST_CODE, len(now) - 1) if n and m]
+    notable += [(old, n, new, m) for old, n, new, m in known if abs(new - old) > _NOTABLE_DISTANCE]
+    # With no value at the fit, any is unknown, and there is no sample whose size could make that chance.
+    is_new = not n and m > 0
+    drifted = is_new or any(n and m and _is_significant(old, n, new, m, chance) for old, n, new, m in notable)
+    return float(max(abs(new - old) for old, _, new, _ in shares + known)), bool(drifted)
 
 
 def _rate_changed(first: float, second: float) -> bool:

@@ -1,7 +1,6 @@
 """The quality gates `--max-clipped` and `--max-error`: their limits by feature, and what fails them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from ...quantization.base.layout import Layout, match_names
 from ...quantization.errors import listing
@@ -9,20 +8,6 @@ from .quality import Quality
 
 Limits = float | dict[str, float | None] | None
 """One limit for all features, or limits by name or glob, where None exempts a feature."""
-
-_EXEMPT = ("off", "none")
-
-
-def parse_limits(value: Any) -> Any:
-    """Turn text such as `0.05,price=0.2,time=off` into a mapping, and a mapping's `off` into None."""
-    if isinstance(value, str) and "=" in value:
-        pairs = [word.rpartition("=") for word in value.split(",") if word.strip()]
-        value = {name.strip() if equals else "*": limit.strip() for name, equals, limit in pairs}
-        if len(value) < len(pairs):
-            raise ValueError("a feature has two limits")
-    if not isinstance(value, Mapping):
-        return value
-    return {name: None if limit is False or str(limit).lower() in _EXEMPT else limit for name, limit in value.items()}
 
 
 def limits_by_feature(option: str, limits: Limits, layout: Layout, sparse: Sequence[str]) -> dict[str, float]:

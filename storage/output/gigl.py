@@ -172,12 +172,15 @@ def loader_warnings(spec: TableSpec, shard_format: str, sample: Sample) -> list[
             warnings.append("will fail on nodes with no id. Name a column of integers, numbered from 0, with --id.")
         elif problem := _id_problem(spec.input_schema.field(name), sample):
             warnings.append(f"will fail on {option} {name}, which {problem}. Give every row an integer, from 0 up.")
+    is_coded = any(column.name == spec.label for column in spec.categorical)
     if spec.label and spec.edges:
         warnings.append(
             f"will fail on a label of edges. Leave out --label {spec.label}; the column stays in the records."
         )
-    elif spec.label and (warning := _label_warning(spec.input_schema.field(spec.label), sample)):
+    elif spec.label and not is_coded and (warning := _label_warning(spec.input_schema.field(spec.label), sample)):
         warnings.append(warning)
+    if categorical := [column.name for column in spec.categorical if not column.is_label]:
+        warnings.append(f"will leave out the categorical columns ({listing(categorical)}).")
     if spec.sparse:
         warnings.append(f"will leave out the sparse features ({listing(spec.sparse)}). Store them as dense vectors.")
     return [f"GiGL's loader {warning}" for warning in warnings]

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...quantization.base.layout import Layout
 from ...quantization.quality.score import scaled_table_error, table_error
+from .category_quality import pooled_category
 from .manifest import Run
 from .quality import FeatureQuality, Figures, Quality, SparseQuality
 
@@ -97,6 +98,7 @@ def pooled(layout: Layout, earlier: Quality, later: Quality) -> Quality:
             for name in earlier.cosine_error | later.cosine_error
         },
         sparse=sparse,
+        categories=list(map(pooled_category, earlier.categories, later.categories)),
         baseline=judged.baseline,
         warnings=[*(warning for warning in earlier.warnings if warning.kind not in renewed), *later.warnings],
         sampled_rows=(earlier.sampled_rows or 0) + (later.sampled_rows or 0),

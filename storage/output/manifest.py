@@ -132,7 +132,7 @@ class TableEntry(Record):
 class Manifest(Record):
     """The content of `manifest.json`. Writing it commits a job."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     featpack_version: str
     job: str
     request: str

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from ..base.records import Record
+from ..base.records import Record, SparingRecord
 
 
 def share_changed(before: float, now: float) -> bool:
@@ -109,6 +109,21 @@ class SparseQuality(_FeatureErrors):
     baseline: Figures | None = None
 
 
+class CategoryQuality(_Named):
+    """A categorical column. The counts are of values, of which a row of lists may have several."""
+
+    size: int
+    distinct: int
+    count: int
+    missing: int
+    unknown: int
+    missing_share: float
+    unknown_share: float
+    expected_unknown_share: float
+    drift: float | None = None
+    drifted: bool | None = None
+
+
 class QualityWarning(_Frozen):
     """A warning for the user, and the features that it concerns, if any."""
 
@@ -117,14 +132,16 @@ class QualityWarning(_Frozen):
     message: str
 
 
-class Quality(_Errors):
+class Quality(_Errors, SparingRecord):
     """The quality of one run or of a whole table. Errors are estimates unless `measured`."""
 
+    omitted_if_empty = ("categories",)
     measured: bool
     rows: int
     features: list[FeatureQuality]
     cosine_error: dict[str, float]
     sparse: list[SparseQuality]
+    categories: list[CategoryQuality] = Field(default_factory=list)
     baseline: Baseline | None
     """Set if the rows were packed under a reused fit."""
     warnings: list[QualityWarning]
@@ -157,7 +174,7 @@ class Quality(_Errors):
             feature.name
             for feature, baseline in self.with_baselines()
             if baseline and (baseline.differs_from(feature) if feature.drifted is None else feature.drifted)
-        ]
+        ] + [column.name for column in self.categories if column.drifted]
 
 
 def parse_quality(content: bytes) -> dict[str, Any]:

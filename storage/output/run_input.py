@@ -50,6 +50,7 @@ class RunInput(Record):
             fitted_bfloat16=tuple(spec.bfloat16),
             endpoints=(spec.edges.src, spec.edges.dst) if spec.edges else (),
             stored=spec.input_schema,
+            categorical=tuple(column.name for column in spec.categorical),
         )
 
 

@@ -39,7 +39,8 @@ def schema_pbtxt(spec: TableSpec, statistics: Statistics) -> bytes:
             if column.vector:
                 feature.shape.dim.add(size=column.width)
         feature.float_domain.disallow_nan = bool(stats.missing[span].sum() == absent[column.name] * column.width)
-    for name in spec.passed:
+    categorical = [column.name for column in spec.categorical if column.name in spec.input_schema.names]
+    for name in dict.fromkeys([*spec.passed, *categorical]):
         kind = spec.input_schema.field(name).type
         item = item_type(kind)
         if pa.types.is_integer(item) or pa.types.is_boolean(item) or pa.types.is_temporal(item):
@@ -50,6 +51,8 @@ def schema_pbtxt(spec: TableSpec, statistics: Statistics) -> bytes:
             known = schema_pb2.BYTES if is_text(item) or is_bytes(item) else None
         if known is not None and name not in absent:
             feature = schema.feature.add(name=name, type=known)
+            if name in categorical and known == schema_pb2.INT:
+                feature.int_domain.is_categorical = True
             if not is_vector(kind):
                 feature.value_count.min = feature.value_count.max = 1
     return text_format.MessageToString(schema, as_utf8=True).encode()

@@ -18,6 +18,7 @@ from ..job.entry import first_reject_message
 from ..job.folder import Fitted, JobFile
 from ..job.plan import Plan
 from ..job.sample_fit import read_sample_fit, shortfall
+from ..table.categorical import value_counts, with_top_counts
 from ..table.fit import Fit
 from ..table.packing import TableCollector, UnseenValueError, fit_table, without_damage
 from .reading import UnitReader
@@ -52,7 +53,7 @@ def _scan(plan: Plan, unit: int) -> tuple[UnitCounts, Statistics]:
         if not examples:
             examples.append(bad_value_message(place(), problem))
 
-    collector = TableCollector(table.spec, table.collect or table.spec.fit_options)
+    collector = TableCollector(table.spec, table.collect or table.spec.fit_options, plan.folder.spill_folder())
     reader = UnitReader(plan, unit, None, reject)
     for rows in reader:
         collector.add(rows)
@@ -86,7 +87,7 @@ def save_fit(
         raise no_rows(table.source)
     rejected = sum(counted.rejected for counted in counts)
     check_bad_share(table, rejected, read, next((c.first_rejected for c in counts if c.rejected), ""))
-    statistics = Statistics(dict(parts))
+    statistics = with_top_counts(Statistics(dict(parts)), table.spec.categorical)
     if statistics.rows + rejected != read:
         raise FeatpackError(f"pass 1 read {read:,} rows, but its statistics cover {statistics.rows + rejected:,}.")
     empty_rows = Counter[str]()
@@ -123,6 +124,10 @@ def _choose_fit(
     elif not reason:
         fit = copy(plan.folder.read_fit(sampled.fit))
         fit.means, fit.profiles = full.means, fit.profiles_of(statistics)
+        fit.vocabularies = {
+            name: vocabulary.recounted(value_counts(statistics, column))
+            for column, (name, vocabulary) in enumerate(fit.vocabularies.items())
+        }
         if not (reason := shortfall(table, fit, full, statistics)):
             return fit, sampled.sampled_rows, []
     return full, None, [f"--fit-rows saved no time: the sample's fit {reason}. All rows were fitted and then packed."]

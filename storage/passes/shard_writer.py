@@ -86,8 +86,9 @@ class ShardWriter(ExitStack):
         self._path = self._name(JobFile.SHARD, suffix=STAGED_SUFFIX if self._kind.published else self._kind.suffix)
         self.rejects = RejectWriter(plan.folder.path(self._name(JobFile.UNIT_REJECTS)), self)
         keys = (spec.id, spec.label, *((spec.edges.src, spec.edges.dst) if spec.edges else ()))
-        self._extras = [name for name in spec.passed if name not in keys]
-        self._watched = [name for name in spec.passed if is_regular_without_nulls(self.columns.schema.field(name).type)]
+        self._extras = [spec.stored_name(name) for name in spec.passed if name not in keys]
+        stored = [*map(spec.stored_name, spec.passed), *fit.vocabularies]
+        self._watched = [name for name in stored if is_regular_without_nulls(self.columns.schema.field(name).type)]
         self._rows = self._passed_bytes = self._arrow_bytes = 0
         self._ids, self._null_columns = ConsecutiveIds(), set[str]()
 

@@ -98,9 +98,10 @@ def _finished(plan: Plan, unit: int, fit: Fit) -> Receipt | None:
 class PackedStatistics:
     """Measures the errors of packed rows. With `gather`, it also gathers all that pass 1 would have."""
 
-    def __init__(self, spec: TableSpec, fit: Fit, gather: bool) -> None:
+    def __init__(self, spec: TableSpec, fit: Fit, gather: bool, spill_folder: str | None = None) -> None:
         options = spec.fit_options if fit.codec.scheme in scheme_names() else None
-        self._meter, self._collector = TableMeter(fit), TableCollector(spec, options) if gather else None
+        self._meter = TableMeter(fit)
+        self._collector = TableCollector(spec, options, spill_folder) if gather else None
 
     def add(self, rows: Rows) -> None:
         """Take rows that were parsed with the fit."""
@@ -114,7 +115,7 @@ class PackedStatistics:
 
 
 def _pack(plan: Plan, unit: int, fit: Fit, gather: bool, sample: bool) -> tuple[Receipt, Statistics]:
-    statistics = PackedStatistics(plan.tables[plan.units[unit].table].spec, fit, gather)
+    statistics = PackedStatistics(plan.tables[plan.units[unit].table].spec, fit, gather, plan.folder.spill_folder())
     with ShardWriter(plan, unit, fit) as shard:
         reader = UnitReader(plan, unit, fit, shard.rejects.add, sample)
         for rows in reader:

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, StringConstraints, Tag, model_validator
+from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
-from ...quantization.base.options import FitOptions, Names, Options
+from ...quantization.base.options import ByName, FitOptions, Names, Options
 from ...quantization.errors import ConfigError, did_you_mean
 from ..filesystems.buckets import Access
-from ..output.gates import parse_limits
 from ..output.manifest import DEFAULT_TABLE
 from ..sources import InputOptions
 from ..table.roles import ColumnRoles
@@ -28,12 +27,6 @@ def _as_list(value: Any) -> Any:
 PathText = Annotated[str, BeforeValidator(_as_text), StringConstraints(min_length=1)]
 Paths = Annotated[list[PathText], BeforeValidator(_as_list)]
 Share = Annotated[float, Field(ge=0, le=1)]
-_Limit = TypeVar("_Limit")
-Gate = Annotated[
-    Annotated[_Limit | None, Tag("for-all")] | Annotated[dict[str, _Limit | None], Tag("by-feature")],
-    Discriminator(lambda value: "by-feature" if isinstance(value, dict) else "for-all"),
-    BeforeValidator(parse_limits),
-]
 
 
 class AccessOptions(Options):
@@ -73,9 +66,9 @@ class TableConfig(InputOptions, FitOptions, ColumnRoles):
     """With skip, bad rows go to a rejects file."""
     max_bad_share: Share = 0.05
     """The largest share of rows that skip may reject."""
-    max_clipped: Gate[Share] = None
+    max_clipped: ByName[Share] = None
     """Publish nothing if a feature has a larger share of clipped values. By feature: 0.01,price=0.1,time=off."""
-    max_error: Gate[Annotated[float, Field(ge=0)]] = None
+    max_error: ByName[Annotated[float, Field(ge=0)]] = None
     """Publish nothing if a feature has a larger error on the scale of its fit. By feature: 0.05,price=0.2,time=off."""
 
     @model_validator(mode="after")

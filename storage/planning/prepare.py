@@ -220,7 +220,7 @@ def _plan_table(
     index: int, table: _Table, workers: int, job: JobConfig, pack: bool, collect: FitOptions | None
 ) -> tuple[TablePlan, list[Unit]]:
     config, reused, source = table.config, table.reused, table.source
-    roles, notes = table.roles, list[str]()
+    roles, notes = table.roles, list(reused.notes if reused else ())
     roles = replace(roles, inherited=tuple(source.options.model_fields_set - table.requested.model_fields_set))
     if reused and reused.spec and not source.fragments:  # A fit from saved statistics, with no rows to read.
         spec, units, baselines = reused.spec, list[Unit](), None

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from ..access.decoded import kept_columns
 from ..access.packed_source import chosen_table, output_folder
+from ..categories.column import DEFAULT_MAX_CATEGORIES, original_name
 from ..output.folder import Output, OutputTable
 from ..sources.options import Patterns
 from .config import JobConfig, TableConfig, layered
@@ -13,7 +14,7 @@ _Config = TypeVar("_Config", bound=JobConfig)
 
 
 def with_packed_roles(config: _Config) -> _Config:
-    """The config, with each input output's id, label, sparse features and edge endpoints where it leaves them out.
+    """The config, with each input output's id, label, sparse and categorical columns and endpoints where it has none.
 
     If the input has several tables and `--member` names none, the job gets them all. Other input changes nothing.
     """
@@ -58,9 +59,15 @@ def _roles(origin: OutputTable, config: TableConfig, new_names: Mapping[tuple[st
         roles |= {"src": edges.src, "dst": edges.dst}
         for role, nodes in (("src_table", edges.src_table), ("dst_table", edges.dst_table)):
             roles[role] = new_names.get((origin.output.folder, nodes or ""))
-    columns = {"sparse": [feature.name for feature in fit.sparse]}
-    if fit.layout.spans.keys() & set(kept := kept_columns(origin, fit)):  # By default a column would be only one.
+    columns = {"sparse": [feature.name for feature in fit.sparse], "categorical": list(fit.vocabularies)}
+    originals = {original_name(name): name for name in fit.vocabularies}
+    kept = [originals.get(name, name) for name in kept_columns(origin, fit) if name not in fit.vocabularies]
+    if {*fit.layout.spans, *fit.vocabularies} & set(kept):  # By default a column would be only one.
         columns |= {"features": list(fit.layout.spans), "keep": kept}
     for role in columns.keys() & {"keep"} if config.fit or config.statistics else columns:
         roles[role] = [name for name in columns[role] if name not in dropped]
+    if not (config.fit or config.statistics or "categorical" in config.model_fields_set):
+        for key, default in (("max_categories", DEFAULT_MAX_CATEGORIES), ("min_count", 1)):
+            limits = {name: getattr(fit.vocabularies[name].column, key) for name in roles["categorical"]}
+            roles[key] = {name: limit for name, limit in limits.items() if limit != default}
     return {role: value for role, value in roles.items() if value and role not in config.model_fields_set}

@@ -18,6 +18,7 @@ from ...quantization.statistics.sample import RowSample
 from ...quantization.statistics.table import Statistics
 from ..base.columns import item_type
 from ..base.records import encode_schema
+from ..categories.column import Categorical
 from ..errors import ManifestError
 from ..output.assessment import assess
 from ..output.folder import Output, OutputTable
@@ -25,6 +26,7 @@ from ..output.gigl import shard_columns
 from ..output.manifest import DEFAULT_TABLE, Run
 from ..output.quality import Quality
 from ..sources.options import SIDE_FILE_OPTIONS
+from ..table.categorical import check_same_names, value_counts, with_limits, with_top_counts
 from ..table.fit import Fit
 from ..table.packing import fit_table
 from ..table.roles import TableSpec
@@ -96,6 +98,14 @@ def reused_fit(name: str, config: TableConfig, existing: OutputTable | None) -> 
     pairs = {key: (_shown(requested, key), _shown(fitted, key)) for key in requested.to_plain()}
     if config.sparse:
         pairs["sparse"] = config.sparse, [feature.name for feature in fit.sparse]
+    categorical = [vocabulary.column for vocabulary in fit.vocabularies.values()]
+    check_same_names(config.categorical, categorical, f"the fit of {origin.output.folder}")
+    for column, asked in zip(
+        categorical, with_limits(categorical, config.max_categories, config.min_count), strict=True
+    ):
+        for key in ("max_categories", "min_count"):
+            if getattr(asked, key) != getattr(column, key):
+                pairs[key] = f"{getattr(asked, key)} for {column.name}", getattr(column, key)
     for key, (value, at_fit) in pairs.items():
         if value != at_fit:
             raise ConfigError(
@@ -142,7 +152,7 @@ def merge_statistics(table: str, folders: Sequence[str]) -> SavedStatistics:
             "a new fit or a plan", "Give its rows with --input instead, or reuse its fit with --fit."
         )
     fits = {origin.output.folder: origin.fit_for_encoding() for origin in origins}
-    columns = {folder: (fit.layout, [feature.name for feature in fit.sparse]) for folder, fit in fits.items()}
+    columns = {folder: _features_of(fit) for folder, fit in fits.items()}
     first = next(iter(columns))
     for folder in columns:
         if columns[folder] != columns[first]:
@@ -158,6 +168,43 @@ def merge_statistics(table: str, folders: Sequence[str]) -> SavedStatistics:
         Statistics({name: part for name, part in each.parts.items() if not name.startswith(dropped)}) for each in saved
     )
     return SavedStatistics(reduce(Statistics.merge, kept), fits, label)
+
+
+def _features_of(fit: Fit) -> tuple[Any, ...]:
+    columns = (vocabulary.column for vocabulary in fit.vocabularies.values())
+    return fit.layout, [feature.name for feature in fit.sparse], [(c.name, c.kind, c.is_list) for c in columns]
+
+
+def _inherited_categorical(fits: dict[str, Fit], config: TableConfig) -> list[Categorical]:
+    """The fits' categorical columns, with the limits of `config` over theirs."""
+    fitted = {folder: [vocabulary.column for vocabulary in fit.vocabularies.values()] for folder, fit in fits.items()}
+    (first_folder, first), *others = (
+        (folder, with_limits(columns, config.max_categories, config.min_count)) for folder, columns in fitted.items()
+    )
+    check_same_names(config.categorical, first, first_folder)
+    for folder, columns in others:
+        for key in ("max_categories", "min_count"):
+            if [getattr(column, key) for column in first] != [getattr(column, key) for column in columns]:
+                raise ConfigError(
+                    f"--statistics: {first_folder} and {folder} were fitted with different --{key.replace('_', '-')}. "
+                    "Give that option, to say which you want."
+                )
+    return first
+
+
+def _count_notes(fit: Fit, statistics: Statistics) -> list[str]:
+    """A warning for the vocabularies that may differ from those that the rows themselves would give."""
+    inexact = []
+    for index, vocabulary in enumerate(fit.vocabularies.values()):
+        counts = value_counts(statistics, index)
+        wants_more = len(counts.counts) == len(vocabulary.values) < vocabulary.column.max_categories
+        if counts.is_estimate or (counts.is_cut and wants_more):
+            inexact.append(vocabulary.name)
+    note = (
+        f"The saved statistics have only the most frequent values of {listing(inexact)}, so the vocabulary may lack or "
+        "misplace some rare ones. For exact counts, fit on the rows with --input."
+    )
+    return [note] * bool(inexact)
 
 
 def _inherited_options(fits: dict[str, Fit], requested: FitOptions) -> FitOptions:
@@ -178,13 +225,15 @@ def _inherited_options(fits: dict[str, Fit], requested: FitOptions) -> FitOption
 
 def _fit_from_statistics(saved: SavedStatistics, config: TableConfig) -> ReusedFit:
     fits = list(saved.fits.values())
-    names, dense = list(fits[0].layout.spans), [name for name in config.features if name not in config.sparse]
+    names, others = list(fits[0].layout.spans), {*config.sparse, *fits[0].vocabularies}
+    dense = [name for name in config.features if name not in others]
     if config.features and match_names("--features", dense, names) != names:
         raise ConfigError(f"--features differs from those of --statistics ({listing(names)}). Leave it out.")
     spec = TableSpec(
         columns=list(fits[0].layout.columns),
         label=saved.label,
         passed=[],
+        categorical=_inherited_categorical(saved.fits, config),
         sparse=[feature.name for feature in fits[0].sparse],
         sparse_size=config.sparse_size,
         source_schema=encode_schema(pa.schema([])),
@@ -192,10 +241,11 @@ def _fit_from_statistics(saved: SavedStatistics, config: TableConfig) -> ReusedF
         bfloat16=sorted({name for fit in fits for name in fit.bfloat16}),
         missing_values=sorted({value for fit in fits for value in fit.missing_values}),
     )
-    fit = fit_table(spec, saved.statistics)
+    statistics = with_top_counts(saved.statistics, spec.categorical)
+    fit = fit_table(spec, statistics)
     is_rotated = any(isinstance(segment, Rotated) for segment in fit.codec.segments)
-    notes = [SHORT_SAMPLE] if is_rotated and lacks_extra_rows(saved.statistics) else []
-    return ReusedFit(fit, assess(spec, fit, saved.statistics), saved.statistics, spec, notes)
+    notes = [SHORT_SAMPLE] if is_rotated and lacks_extra_rows(statistics) else []
+    return ReusedFit(fit, assess(spec, fit, statistics), statistics, spec, notes + _count_notes(fit, statistics))
 
 
 def lacks_extra_rows(statistics: Statistics) -> bool:
@@ -251,7 +301,7 @@ def conform(spec: TableSpec, fit: Fit, existing: OutputTable) -> TableSpec:
             "Supply those that are missing, and leave new ones out with --drop."
         )
     for name in spec.passed:
-        have, want = schema.field(name), stored.field(name)
+        have, want = schema.field(name), stored.field(spec.stored_name(name)).with_name(name)
         if have.type != want.type:
             if not _widens(have.type, want.type):
                 raise DataError(
@@ -259,7 +309,7 @@ def conform(spec: TableSpec, fit: Fit, existing: OutputTable) -> TableSpec:
                     "files with that type, or pack all files again in one type with --overwrite."
                 )
             schema = schema.set(schema.get_field_index(name), want)
-    passed = [name for name in stored.names if name in spec.passed]
+    passed = sorted(spec.passed, key=lambda name: stored.get_field_index(spec.stored_name(name)))
     changes: dict[str, Any] = {"passed": passed, "source_schema": encode_schema(schema)}
     return TableSpec(**spec.model_dump() | changes)
 

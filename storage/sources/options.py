@@ -165,6 +165,7 @@ class Roles:
     """For an append or a check: the columns of the output. Where input can be read in two ways, these decide."""
     inherited: tuple[str, ...] = ()
     """For an append: the input options that come from the last run, and so may be untrue of the new files."""
+    categorical: tuple[str, ...] = ()
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
@@ -198,12 +199,26 @@ class Roles:
         return Patterns(*(name + end for name in self.sparse for end in ends))
 
     @cached_property
+    def as_categorical(self) -> Patterns:
+        """The columns named as categorical. `names_categorical` tells which of them are."""
+        return Patterns(*self.categorical)
+
+    def names_categorical(self, name: str) -> bool:
+        """A glob takes no column that another option names in full, nor a dropped one."""
+        if name in self.as_categorical.names:
+            return True
+        has_role = name in self.keys or name in self.as_feature.names or name in self.as_sparse
+        return name in self.as_categorical and not has_role and name not in self.as_dropped
+
+    @cached_property
     def as_used(self) -> Patterns:
-        """The columns named as features, exact or sparse."""
-        return Patterns(*self.as_feature.names, *self.as_exact.names, *self.as_sparse.names)
+        """The columns named as features, exact, sparse or categorical."""
+        return Patterns(*self.as_feature.names, *self.as_exact.names, *self.as_sparse.names, *self.categorical)
 
     def names_feature(self, name: str) -> bool:
         """A glob such as `*` does not make a feature of the id, the label or a dropped column."""
+        if self.names_categorical(name):
+            return False
         if name in self.as_feature.names:
             return name not in self.as_sparse.names
         return name in self.as_feature and name not in (self.id, self.label) and name not in self.as_dropped

@@ -12,22 +12,23 @@ from ...quantization.base.layout import Column, Layout
 from ...quantization.base.options import FitOptions
 from ...quantization.base.serialization import checked_array, join_arrays, pack_arrays, split_arrays, unpack_arrays
 from ...quantization.codec import Codec, digest
-from ...quantization.errors import BadValueError, ConfigError
+from ...quantization.errors import BadValueError, ConfigError, did_you_mean, listing
 from ...quantization.inputs import Fill, Marks, ModelInputs, Names, Normalize, model_inputs
 from ...quantization.quality.profile import Profile
 from ...quantization.statistics.marginals import Marginals
 from ...quantization.statistics.table import Statistics
-from ..base.records import FORMAT_VERSION
+from ..categories.values import read_categories
+from ..categories.vocabulary import Vocabulary, code_array
 from ..sources.in_memory import conform_batch
 from ..sources.options import Roles
 from .features import feature_matrix
-from .requests import absent_column, request_batch
+from .requests import absent_column, request_batch, request_categories
 from .sparse import SparseFit, dense_fit_options, sparse_stats
 
 
 @dataclass(eq=False)
 class Fit:
-    """What is needed to pack and decode a table's rows: its feature layout, codec and sparse fits."""
+    """What is needed to pack and decode a table's rows: its feature layout, codec, sparse fits and vocabularies."""
 
     layout: Layout
     codec: Codec
@@ -44,6 +45,8 @@ class Fit:
     """What the fitted rows were like: the dense features, then each sparse one. The first release saved none."""
     recover_marginals: Callable[[], Marginals] | None = field(default=None, repr=False)
     """Reads the marginals from the fit's output, if the fit was saved without them."""
+    vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
+    """The `Vocabulary` of each categorical column, by name."""
 
     def __post_init__(self) -> None:
         self.means = checked_array("means", self.means, np.float32, self.codec.width)
@@ -53,10 +56,28 @@ class Fit:
 
     @cached_property
     def fit_id(self) -> str:
-        """The codec's hash, or that of all codecs if there are sparse features."""
-        if not self.sparse:
-            return self.codec.fit_id
-        return digest({"codec": self.codec.to_plain(), "sparse": [feature.to_plain() for feature in self.sparse]})
+        """The codec's hash, or that of all codecs and vocabularies if there are sparse or categorical features."""
+        return self._id_with(self.codec.to_plain(), [feature.to_plain() for feature in self.sparse])
+
+    def _id_with(self, codec: dict[str, Any], sparse: list[Any]) -> str:
+        if self.vocabularies:
+            categories = [vocabulary.identity() for vocabulary in self.vocabularies.values()]
+            return digest({"codec": codec, "sparse": sparse, "categories": categories})
+        return digest({"codec": codec, "sparse": sparse} if sparse else codec)
+
+    @property
+    def format_version(self) -> int:
+        """The lowest version of the stored format that can express a table with this fit."""
+        return 2 if self.vocabularies else 1
+
+    def vocabulary(self, name: str) -> Vocabulary:
+        """The `Vocabulary` of a categorical column. Raises `ConfigError` if there is no such column."""
+        if name not in self.vocabularies:
+            known = f"There are {listing(self.vocabularies)}." if self.vocabularies else "Name it in --categorical."
+            raise ConfigError(
+                f"there is no categorical column {name!r}.{did_you_mean(name, self.vocabularies)} {known}"
+            )
+        return self.vocabularies[name]
 
     @cached_property
     def fit_options(self) -> FitOptions:
@@ -148,6 +169,21 @@ class Fit:
         except BadValueError as bad:
             raise self.named(bad) from None
 
+    def codes(self, columns: Any) -> dict[str, np.ndarray]:
+        """The codes that the job gives these rows' categorical columns, by name, as in a `PackedDataset`'s batches.
+
+        Each is int64 `[rows]`, or for lists `[rows, longest]`, padded with 0. `columns` is as for `encode`, and may
+        lack the label. Raises `DataError` for an absent column or an unusable value.
+        """
+        codes, wanted = {}, [vocabulary.column for vocabulary in self.vocabularies.values()]
+        for name, array in request_categories(columns, wanted).items():
+            vocabulary = self.vocabularies[name]
+            categories, problems = read_categories(array, name, vocabulary.column.kind, vocabulary.column.is_list)
+            if problems:
+                raise min(problems, key=lambda problem: problem.row)
+            codes[name] = code_array(vocabulary.stored(categories, vocabulary.codes(categories.values)))
+        return codes
+
     def named(self, bad: BadValueError) -> BadValueError:
         """A codec's error with the feature's name in place of its index."""
         return BadValueError(bad.row, self.feature_names[int(bad.column)], bad.problem)
@@ -160,10 +196,12 @@ class Fit:
             del profile["marginals"]
         if self.profiles and (self.has_marginals or self.recover_marginals):
             plain["marginals"] = self.marginals().to_plain()
+        if self.vocabularies:
+            plain["categories"] = [vocabulary.to_plain() for vocabulary in self.vocabularies.values()]
         tree, arrays = split_arrays(plain)
         columns = [asdict(column) for column in self.layout.columns]
-        head = {"format_version": FORMAT_VERSION, "fit_id": self.fit_id, "options": self.options, "columns": columns}
-        head |= {"bfloat16": self.bfloat16, "missing_values": self.missing_values}
+        head = {"format_version": self.format_version, "fit_id": self.fit_id, "options": self.options}
+        head |= {"columns": columns, "bfloat16": self.bfloat16, "missing_values": self.missing_values}
         return json.dumps(head | tree, indent=1).encode(), pack_arrays(arrays)
 
     @classmethod
@@ -171,16 +209,18 @@ class Fit:
         """The inverse of `to_files`. Raises `ValueError` if the codec does not match the stored `fit_id`."""
         tree = json.loads(text)
         parts = {key: tree[key] for key in ("codec", "means", "sparse")} | {"profiles": tree.get("profiles", [])}
-        plain = join_arrays(parts | {"marginals": tree.get("marginals")}, unpack_arrays(arrays))
+        parts |= {"marginals": tree.get("marginals"), "categories": tree.get("categories", [])}
+        plain = join_arrays(parts, unpack_arrays(arrays))
         layout = Layout(tuple(Column(**column) for column in tree["columns"]))
         sparse = [SparseFit.from_plain(part) for part in plain["sparse"]]
         fit = cls(layout, Codec.from_plain(plain["codec"]), plain["means"], tree["options"], sparse)
         fit.bfloat16, fit.missing_values = tree.get("bfloat16", []), tree.get("missing_values", [])
         fit.profiles = [Profile.from_plain(part) for part in plain["profiles"]]
+        fit.vocabularies = {part["name"]: Vocabulary.from_plain(part) for part in plain["categories"]}
         if plain["marginals"]:
             fit.profiles[0].marginals = Marginals.from_plain(plain["marginals"])
         # The id is that of the data as written, which a later release's added fields must not change.
-        stored = digest({key: plain[key] for key in ("codec", "sparse")}) if sparse else digest(plain["codec"])
+        stored = fit._id_with(plain["codec"], plain["sparse"])
         if stored != tree["fit_id"]:
             raise ValueError("the codec does not match its fit_id")
         fit.fit_id = stored

@@ -1,7 +1,7 @@
 """What both passes do to a batch of rows, free of Beam: parse it, gather its statistics, pack it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,11 @@ from ...quantization.statistics.summary import Summary
 from ...quantization.statistics.table import Statistics, StatisticsCollector
 from ..base.batches import packed_array
 from ..base.columns import check_contents, to_labels
+from ..categories.counts import ValueCounter
+from ..categories.usage import CodeUsage
+from ..categories.values import Categories, read_categories
+from ..categories.vocabulary import Vocabulary
+from .categorical import counts_part, usage_part, value_counts
 from .features import feature_matrix
 from .fit import Fit
 from .roles import TableSpec
@@ -41,7 +46,10 @@ class Rows:
     labels: Labels | None
     sparse: list[SparseBatch]
     casts: list[CastColumn]
+    categories: list[Categories]
     packed: np.ndarray | None = None
+    codes: list[np.ndarray] = field(default_factory=list)
+    """With `packed`, the codes of each of `categories`."""
 
 
 class UnseenValueError(Exception):
@@ -79,8 +87,9 @@ class RowParser:
 
     def _convert(self, data: pa.RecordBatch) -> tuple[Rows, list[BadValueError]]:
         spec = self._spec
+        present = [column.name for column in spec.categorical if column.name in data.schema.names]
         try:
-            check_contents(data.select(spec.passed if self._fit else [spec.label] if spec.label else []))
+            check_contents(data.select([*present, *(spec.passed if self._fit else filter(None, [spec.label]))]))
         except pa.ArrowInvalid as error:
             raise DataError(f"{error}. Repair the column, or leave it out with --drop.") from None
         x, problems, casts = feature_matrix(data, spec.layout, spec.missing_values)
@@ -88,7 +97,12 @@ class RowParser:
         sparse = [read_sparse(data, name, self._sizes.get(name)) for name in spec.sparse]
         problems += [problem for _, sparse_problems in sparse for problem in sparse_problems]
         labels = to_labels(data.column(spec.label)) if spec.label else None
-        rows = Rows(data, x, labels, [batch for batch, _ in sparse], casts)
+        rows = Rows(data, x, labels, [batch for batch, _ in sparse], casts, [])
+        for column in spec.categorical:
+            array = data.column(column.name) if column.name in present else pa.nulls(len(data))
+            categories, category_problems = read_categories(array, column.name, column.kind, column.is_list)
+            rows.categories.append(categories)
+            problems += category_problems
         if not problems and self._unmarked.any():
             missing = np.isnan(x) & self._unmarked
             problem = (
@@ -104,6 +118,9 @@ class RowParser:
             rows.packed = _encode_with_sample_fit(self._fit, rows)
         elif not problems and self._fit:
             rows.packed, problems = _encode(self._fit, x, self._skip)
+        if not problems and self._fit:
+            pairs = zip(self._fit.vocabularies.values(), rows.categories, strict=True)
+            rows.codes = [vocabulary.codes(categories.values) for vocabulary, categories in pairs]
         return rows, problems
 
 
@@ -136,26 +153,42 @@ def _encode(fit: Fit, x: np.ndarray, find_all: bool) -> tuple[np.ndarray, list[B
 
 
 class TableCollector:
-    """Gathers a table's statistics, with what a scheme under `options` needs beside them."""
+    """Gathers a table's statistics, with what a scheme under `options` needs beside them.
 
-    def __init__(self, spec: TableSpec, options: FitOptions | None) -> None:
+    Counts of categories that outgrow memory go to files in `spill_folder`, if there is one.
+    """
+
+    def __init__(self, spec: TableSpec, options: FitOptions | None, spill_folder: str | None = None) -> None:
         layout = spec.layout
         extras = dict(get_scheme(options.scheme).collectors(layout, options)) if options and layout.width else {}
         if spec.needs_sample and layout.width:
             extras.setdefault(SAMPLE, SampleCollector(layout.width))
         self._dense = StatisticsCollector(layout, extras)
         self._sparse = [SparseCollector() for _ in spec.sparse]
+        self._counters = [ValueCounter(column.kind, spill_folder) for column in spec.categorical]
 
     def add(self, rows: Rows) -> None:
-        """Add a batch to the statistics of the dense and sparse features."""
+        """Add a batch to the statistics of the dense, sparse and categorical features."""
         self._dense.add(rows.x, rows.labels, rows.casts)
         for collector, entries in zip(self._sparse, rows.sparse, strict=True):
             collector.add(entries)
+        for counter, categories in zip(self._counters, rows.categories, strict=True):
+            counter.add(categories.values)
+
+    @property
+    def counted_bytes(self) -> int:
+        """Roughly the memory that the counts of categories take."""
+        return sum(counter.nbytes for counter in self._counters)
+
+    def take_counts(self) -> dict[str, Summary]:
+        """The counts of categories so far, by the name of their part. `result` then has only later ones."""
+        return {counts_part(index): counter.take() for index, counter in enumerate(self._counters)}
 
     def result(self) -> Statistics:
         """The statistics of all rows added."""
         sparse = {f"sparse_{index}": collector.result() for index, collector in enumerate(self._sparse)}
-        return Statistics(self._dense.result().parts | sparse)
+        counts = {counts_part(index): counter.result() for index, counter in enumerate(self._counters)}
+        return Statistics(self._dense.result().parts | sparse | counts)
 
 
 class TableMeter:
@@ -163,6 +196,7 @@ class TableMeter:
 
     def __init__(self, fit: Fit) -> None:
         self._dense, self._sparse = DamageMeter(fit.layout, fit.codec), list(map(SparseMeter, fit.sparse))
+        self._usage = [CodeUsage.of_codes(np.zeros(0, np.int64))] * len(fit.vocabularies)
 
     def add(self, rows: Rows) -> None:
         """Take rows that were parsed with the fit."""
@@ -170,11 +204,13 @@ class TableMeter:
         self._dense.add(rows.x, rows.packed, rows.labels, rows.casts)
         for meter, batch in zip(self._sparse, rows.sparse, strict=True):
             meter.add(batch)
+        self._usage = [old.merge(CodeUsage.of_codes(new)) for old, new in zip(self._usage, rows.codes, strict=True)]
 
     def result(self) -> dict[str, Summary]:
         """The measured errors, by the name of their part in the statistics."""
         sparse = {f"damage_sparse_{index}": meter.result() for index, meter in enumerate(self._sparse)}
-        return {"damage": self._dense.result(), **sparse}
+        usage = {usage_part(index): part for index, part in enumerate(self._usage)}
+        return {"damage": self._dense.result(), **sparse, **usage}
 
 
 def damage_parts(statistics: Statistics) -> dict[str, Summary]:
@@ -189,7 +225,7 @@ def without_damage(statistics: Statistics) -> Statistics:
 
 
 def fit_table(spec: TableSpec, statistics: Statistics) -> Fit:
-    """The fit of a table's dense and sparse features."""
+    """The fit of a table's dense, sparse and categorical features."""
     if not statistics.rows:
         raise DataError("the input has no rows.")
     options, layout = spec.fit_options, spec.layout
@@ -200,12 +236,14 @@ def fit_table(spec: TableSpec, statistics: Statistics) -> Fit:
     ]
     means = statistics.features.exact_mean
     fit = Fit(layout, codec, means, spec.options.to_plain(), sparse, spec.bfloat16, spec.missing_values)
+    for index, column in enumerate(spec.categorical):
+        fit.vocabularies[column.name] = Vocabulary.fitted(column, value_counts(statistics, index))
     fit.profiles = fit.profiles_of(statistics)
     return fit
 
 
 class ShardColumns:
-    """The columns of a table's packed rows: those passed through, the sparse features', and the packed row.
+    """The columns of a table's packed rows: those passed through, the categorical and sparse ones, and the packed row.
 
     `schema` is what readers get, and what the manifest records. `batch` gives `written_schema`, which differs only
     in another project's layout.
@@ -213,9 +251,10 @@ class ShardColumns:
 
     def __init__(self, spec: TableSpec, fit: Fit, packed_column: str = "packed") -> None:
         self._spec, self._fit, self.packed_column = spec, fit, packed_column
-        fields = [spec.input_schema.field(name).with_nullable(True).remove_metadata() for name in spec.passed]
+        fields = [pa.field(spec.stored_name(name), spec.input_schema.field(name).type) for name in spec.passed]
+        fields += [vocabulary.field for vocabulary in fit.vocabularies.values()]
         fields += [field for name in spec.sparse for field in SparseFit.fields(name)]
-        while self.packed_column in spec.passed:
+        while self.packed_column in (*spec.passed, *fit.vocabularies):
             self.packed_column = f"_{self.packed_column}"
         self.schema = self.written_schema = pa.schema([*fields, *self._dense_fields()])
         if len(set(self.schema.names)) < len(self.schema):
@@ -234,6 +273,7 @@ class ShardColumns:
         # A float column may be a slice of all the batch's floats, which a waiting shard batch must not keep alive.
         passed = rows.data.select(self._spec.passed).columns
         arrays = [pa.concat_arrays([array]) if pa.types.is_floating(array.type) else array for array in passed]
+        arrays += map(Vocabulary.stored, self._fit.vocabularies.values(), rows.categories, rows.codes)
         for feature, sparse in zip(self._fit.sparse, rows.sparse, strict=True):
             arrays += feature.encode(sparse.entries)
         return pa.RecordBatch.from_arrays([*arrays, *self._dense_arrays(rows.packed)], schema=self.written_schema)

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...quantization.base.layout import Column, Layout
-from ...quantization.errors import DataError, did_you_mean
+from ...quantization.errors import DataError, did_you_mean, listing
 from ..base.batches import record_batch
 from ..base.columns import plain_array
+from ..categories.column import Categorical
+from ..categories.vocabulary import values_array
 
 
 def request_batch(data: Any, layout: Layout) -> pa.RecordBatch:
@@ -42,6 +45,53 @@ def request_batch(data: Any, layout: Layout) -> pa.RecordBatch:
         if len(array) != rows:
             raise DataError(f"the column {name!r} has {len(array)} rows, but {first!r} has {rows}.")
     return record_batch(list(arrays.values()), pa.schema({name: array.type for name, array in arrays.items()}), rows)
+
+
+def request_categories(data: Any, wanted: Sequence[Categorical]) -> dict[str, pa.Array]:
+    """The categorical columns as Arrow arrays of one length. Raises `DataError` if one is absent or unusable."""
+    if isinstance(data, Sequence) and not len(data):
+        return {column.name: pa.nulls(0) for column in wanted if not column.is_label}
+    names, columns = _columns(data)
+    by_text, counts, arrays = {str(name): name for name in names}, Counter(map(str, names)), {}
+    for column in wanted:
+        holders = [column.name, *(column.name[:at] for at, mark in enumerate(column.name) if mark == ".")]
+        if (holder := next(filter(by_text.__contains__, holders), None)) is None:
+            if column.is_label:
+                continue
+            raise absent_column(column.name, counts.keys() - {each.name for each in wanted})
+        if counts[holder] > 1:
+            raise DataError(f"there are {counts[holder]} columns named {holder!r}. Rename all but one.")
+        try:
+            is_list, in_frame = column.is_list and holder == column.name, getattr(data, "ndim", 0) == 2
+            array = _categories_as_arrow(columns(by_text[holder]), is_list, in_frame)
+            for part in column.name[len(holder) :].split(".")[1:]:
+                array = array if array.null_count == len(array) else pc.struct_field(array, [part])
+        except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+            raise DataError(f"the column {column.name!r} does not hold categories of one type: {error}") from None
+        arrays[column.name] = array
+    if len({len(array) for array in arrays.values()}) > 1:
+        lengths = listing(f"{name!r} has {len(array)}" for name, array in arrays.items())
+        raise DataError(f"the columns differ in their number of rows: {lengths}.")
+    return arrays
+
+
+def _categories_as_arrow(values: Any, is_list: bool, in_frame: bool) -> pa.Array:
+    if isinstance(values, pa.ChunkedArray | pa.Array):
+        return plain_array(values)
+    if hasattr(values, "__arrow_c_stream__") and not hasattr(values, "iloc"):
+        return plain_array(pa.chunked_array(values))
+    if hasattr(values, "iloc") and in_frame:
+        return plain_array(pa.array(values, from_pandas=True))
+    is_column, values = isinstance(values, _Cells), _as_python(values)
+    if not is_column and not (isinstance(values, list) and (not is_list or list in map(type, values))):
+        values = [values]
+    return values_array(values)
+
+
+def _as_python(value: Any) -> Any:
+    """With lists in place of arrays, tensors and tuples."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [_as_python(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def absent_column(name: str, unused: set[str]) -> DataError:

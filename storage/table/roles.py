@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pydantic import Field
 
 from ...quantization.base.layout import Column, Layout, match_names
-from ...quantization.base.options import FitOptions, Names, Options, Stored
+from ...quantization.base.options import ByName, FitOptions, Names, Options, Stored
 from ...quantization.errors import ConfigError, DataError, did_you_mean, listing
 from ...quantization.fitting import check_options
 from ..base.columns import (
@@ -25,9 +25,11 @@ from ..base.columns import (
     plain_array,
     plain_type,
 )
-from ..base.records import Record, decode_schema, encode_schema
+from ..base.records import Record, SparingRecord, decode_schema, encode_schema
+from ..categories.column import MAX_CATEGORIES, Categorical, original_name
 from ..sources.options import InputOptions, Patterns, Roles
 from ..sources.reshape import bfloat16_patterns
+from .categorical import check_fitted, choose_categorical, with_limits
 from .fit import Fit
 from .sparse import MAX_INDEX, dense_fit_options, source_columns
 
@@ -55,6 +57,12 @@ class ColumnRoles(Options):
     """Features given as indices and values, which stay sparse."""
     sparse_size: dict[str, Annotated[int, Field(ge=1, le=MAX_INDEX + 1)]] = Field(default_factory=dict)
     """Their dimensions by name, where the data does not state them."""
+    categorical: Names = Field(default_factory=list)
+    """Columns of categories or of lists of them. Rows store integer codes from a fitted vocabulary."""
+    max_categories: ByName[Annotated[int, Field(ge=1, le=MAX_CATEGORIES)]] = None
+    """The most values in a vocabulary (1,000,000 unless given). By column: 1000,user=50000,item=off."""
+    min_count: ByName[Annotated[int, Field(ge=1, lt=2**62)]] = None
+    """A value that occurs fewer times than this gets the code for unknown. By column: 5,country=1."""
     src: str | None = None
     """In a table of edges, the column of source node ids."""
     dst: str | None = None
@@ -76,6 +84,7 @@ class ColumnRoles(Options):
             implied=options.named_columns,
             fitted_bfloat16=tuple(fit.bfloat16 if fit else ()),
             endpoints=tuple(filter(None, (self.src, self.dst))),
+            categorical=tuple(fit.vocabularies if fit else self.categorical),
         )
 
 
@@ -88,9 +97,10 @@ class Edges(Record):
     dst_table: str | None = None
 
 
-class TableSpec(Record):
+class TableSpec(SparingRecord):
     """A table's columns once their roles are settled."""
 
+    omitted_if_empty = ("categorical",)
     columns: list[Column]
     id: str | None = None
     label: str | None = None
@@ -98,6 +108,8 @@ class TableSpec(Record):
     """The id or label that was named but is not there, which a given fit can do without."""
     edges: Edges | None = None
     passed: list[str]
+    """The columns that the shards hold unchanged, each under its `stored_name`."""
+    categorical: list[Categorical] = Field(default_factory=list)
     left_out: list[str] = Field(default_factory=list)
     """The numeric columns that could be features but are not. Those with a role, or named in --drop, do not count."""
     unpacked_vectors: list[str] = Field(default_factory=list)
@@ -128,11 +140,15 @@ class TableSpec(Record):
         """The options of the dense features."""
         return dense_fit_options(self.options, self.sparse)
 
+    def stored_name(self, name: str) -> str:
+        """The shards' name for one of `passed`. A categorical column's own name is that of its codes."""
+        return original_name(name) if any(column.name == name for column in self.categorical) else name
+
     @property
     def fit_schema(self) -> pa.Schema:
         """The columns that pass 1 reads."""
         sparse = [column for name in self.sparse for column in source_columns(name, self.input_schema)]
-        needed = {*self.layout.spans, self.label, *sparse}
+        needed = {*self.layout.spans, self.label, *sparse, *(column.name for column in self.categorical)}
         return pa.schema([field for field in self.input_schema if field.name in needed] or list(self.input_schema)[:1])
 
 
@@ -167,18 +183,21 @@ def resolve(
     if ("src" in keys) != ("dst" in keys):
         raise ConfigError("a table of edges needs both --src and --dst.")
     kept, dropped = match_names("--keep", roles.keep, names), set(match_names("--drop", roles.drop, names))
-    if both := dropped & {*kept, *keys.values(), *roles.features}:
+    if both := dropped & {*kept, *keys.values(), *roles.features, *roles.categorical}:
         raise ConfigError(f"--drop names {listing(sorted(both))}, which another option needs.")
     sparse = [feature.name for feature in fit.sparse] if fit else roles.sparse
     for name in roles.sparse_size.keys() - set(sparse):
         raise ConfigError(f"sparse_size: {name!r} is not a sparse feature.{did_you_mean(name, sparse)}")
     held = {column for name in sparse for column in source_columns(name, schema)}
+    categorical = _categorical_columns(schema, roles, keys, fit, dropped, held)
+    categories = {column.name for column in categorical if column.name in names}
+    held |= categories
     if fit:
         columns = _fitted_columns(schema, fit, roles.features)
     else:
         chosen = _choose_features(schema, roles, options, {*keys.values(), *dropped, *held}, set(kept))
         columns = [_describe(schema.field(name), sample) for name in chosen if name not in held]
-    if not (columns or sparse or "src" in keys):
+    if not (columns or sparse or categorical or "src" in keys):
         for name, problem in (unread_vectors or {}).items():
             raise ConfigError(f"there is no usable feature. {unread_vector_note(schema.field(name), problem, [name])}")
         found = listing((f"{field.name} ({field.type})" for field in schema), 12)
@@ -188,7 +207,10 @@ def resolve(
         )
     coded = {column.name for column in columns} | held
     others = {*kept} if roles.keep else set(names) - coded - dropped
-    passed = [name for name in names if name in others or name in keys.values()]
+    exact = {*others, *keys.values()} - (categories - set(roles.keep))
+    passed = [name for name in names if name in exact]
+    for name in (name for name in categories if original_name(name) in exact | categories):
+        raise ConfigError(f"the column {original_name(name)!r} has a name that {name!r} needs. Rename or drop it.")
     left_out = numeric_columns(schema, {*coded, *dropped, *keys.values(), *index_columns(schema)})
     bfloat16 = Patterns(*(bfloat16_patterns(reading) if reading else ()), *(fit.bfloat16 if fit else ()))
     edges = None
@@ -201,6 +223,7 @@ def resolve(
         absent=absent,
         edges=edges,
         passed=passed,
+        categorical=categorical,
         left_out=left_out,
         unpacked_vectors=[*(name for name in left_out if is_vector(schema.field(name).type)), *(unread_vectors or ())],
         sparse=sparse,
@@ -213,6 +236,23 @@ def resolve(
     if columns and not fit:
         check_options(spec.layout, spec.fit_options)
     return spec
+
+
+def _categorical_columns(
+    schema: pa.Schema, roles: ColumnRoles, keys: dict[str, str], fit: Fit | None, dropped: set[str], sparse: set[str]
+) -> list[Categorical]:
+    if fit:
+        columns = [vocabulary.column for vocabulary in fit.vocabularies.values()]
+        check_fitted(schema, columns)
+        for role in ("id", "src", "dst"):
+            if keys.get(role) in fit.vocabularies:
+                raise ConfigError(f"--{role}: the column {keys[role]!r} is categorical in the fit, so it is not exact.")
+        return columns
+    if both := sparse & set(roles.categorical):
+        raise ConfigError(f"--categorical and --sparse both name {listing(sorted(both))}.")
+    skipped = {*dropped, *sparse, *roles.features, *index_columns(schema)}
+    columns = choose_categorical(schema, roles.categorical, keys, skipped)
+    return with_limits(columns, roles.max_categories, roles.min_count)
 
 
 def unread_vector_note(field: pa.Field, problem: str, features: list[str] | None) -> str:
@@ -284,7 +324,7 @@ def _fitted_columns(schema: pa.Schema, fit: Fit, named: list[str]) -> list[Colum
         kind = schema.field(column.name).type
         if not is_numeric(kind) or (column.width > 1 and not is_vector(kind) and not pa.types.is_null(kind)):
             raise DataError(f"the column {column.name!r} holds {kind}, but the fit has {column.width} numbers there.")
-    sparse = [feature.name for feature in fit.sparse]
+    sparse = [*(feature.name for feature in fit.sparse), *fit.vocabularies]
     exact = [name for name in named if name in present and name not in sparse]
     if set(exact) - set(wanted) or (named and set(wanted) - set(match_names("--features", named, [*present, *sparse]))):
         raise ConfigError(f"--features differs from the fit's features ({listing(wanted)}). Leave it out.")

@@ -42,8 +42,8 @@ def _leftover_statistics(output: Output, sizes: Sizes) -> int:
 
 
 def describe_columns(table: OutputTable, fit: Fit) -> dict[str, list[str]]:
-    """The input columns that are features, dense or sparse, and the numeric ones that were left out."""
-    entry, features = table.entry, [*fit.layout.spans, *(feature.name for feature in fit.sparse)]
+    """The input columns that are dense, sparse or categorical features, and the numeric ones that were left out."""
+    entry, features = table.entry, [*fit.layout.spans, *(feature.name for feature in fit.sparse), *fit.vocabularies]
     left_out = entry.left_out
     if left_out is None:  # An earlier release's output shows only those that passed through.
         endpoints = (entry.edges.src, entry.edges.dst) if entry.edges else ()
@@ -83,7 +83,7 @@ def _describe_table(table: OutputTable, run_name: str | None, sizes: Sizes) -> d
         "runs": [run.model_dump(include={"name", "rows", "source"}, exclude_none=True) for run in entry.runs],
         "id": entry.id,
         "label": entry.label,
-        "passed_through": passed_through(table, fit),
+        "passed_through": [name for name in passed_through(table, fit) if name not in fit.vocabularies],
         **named_run,
         **errors,
         **quality.model_dump(exclude={"rows", "warnings", *_ERRORS}, exclude_unset=True),

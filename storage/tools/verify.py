@@ -273,6 +273,8 @@ class _Comparison:
             place = f"row {self._rows + row} of the output"
             if name in self._sparse:
                 yield row, self._sparse[name], f"the entries differ from those in {place}."
+            elif name in self._fit.vocabularies:
+                yield row, name, f"the source's code is {_shown(source, row)}, but {place} has {_shown(stored, row)}."
             else:
                 yield row, name, f"the source has {_shown(source, row)}, but {place} has {_shown(stored, row)}."
 

@@ -188,7 +188,7 @@ def test_a_shard_of_the_same_size_cannot_take_another_ones_place(output, tmp_pat
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda manifest, _: manifest.update(format_version=2, tables=7), FormatVersionError, "version 2.*Upgrade"),
+        (lambda manifest, _: manifest.update(format_version=3, tables=7), FormatVersionError, "version 3.*Upgrade"),
         (lambda _, shards: shards[0].update(path="../elsewhere.arrow"), ManifestError, "leaves the output folder"),
         (lambda _, shards: shards[0].update(path="/tmp/elsewhere.arrow"), ManifestError, "leaves the output folder"),
         (lambda manifest, _: manifest["tables"]["default"].update(fit="a/../../f"), ManifestError, "leaves"),

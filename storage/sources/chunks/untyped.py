@@ -74,7 +74,7 @@ def _has_no_values(kind: pa.DataType) -> bool:
 
 def with_absent_keys(schema: pa.Schema, roles: Roles) -> pa.Schema:
     """The schema with null columns for the keys that a fit and the roles name, and none of its rows happens to have."""
-    named = Patterns(*roles.keys, *roles.exact, *roles.dropped)
+    named = Patterns(*roles.keys, *roles.exact, *roles.dropped, *roles.categorical)
     names = dict.fromkeys([*roles.features, *(name for name in named.names if name not in named.globs)])
     present = set(schema.names)
     names |= dict.fromkeys(name for name in roles.sparse if present.isdisjoint(_sparse_forms(name)))

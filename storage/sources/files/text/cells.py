@@ -223,6 +223,8 @@ def column_type(name: str, counts: np.ndarray, roles: Roles, notes: list[str]) -
     numbers, may_be_feature = integers + fractions + count(CellKind.CODE), roles.allows_feature(name)
     if name in roles.as_sparse:
         return pa.list_(pa.int64() if name.endswith("indices") else pa.float64())
+    if roles.names_categorical(name):  # As written, so that no later row or file, such as one with 007, changes it.
+        return pa.list_(pa.int64()) if total and count(CellKind.INTEGER_VECTOR) == total else pa.string()
     if total and count(CellKind.BOOLEAN) == total:
         return pa.bool_()
     if roles.names_feature(name):

@@ -1,0 +1,1 @@
+"""Categorical columns: reading their values, counting them exactly, and the vocabulary that gives each a code."""
