@@ -4,15 +4,17 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from .base.matrices import Matrix
 from .base.serialization import Plain, checked_array, split_arrays
 from .errors import BadValueError, DataError
 from .forms import Affine, Mask, Segment
+from .forms.padding import Padding
 from .kernels.arrays import float_matrix, output_array, select_columns
 from .kernels.jit import frozen
 from .kernels.memory import gather_bytes, has_nan, row_addresses, row_major, scatter_columns
@@ -35,7 +37,8 @@ class Codec(Plain):
     Args:
         scheme: The name of the scheme that fitted it.
         width: The number of features.
-        segments: The parts of the packed row, in byte order. They hold each feature once; a mask, if any, comes last.
+        segments: The parts of the packed row, in byte order. They hold each feature once. Any padding bits and then
+            any mask come last.
         limits: float32 `[2, width]`, low and high. A value outside them counts as clipped.
         fill: float32 `[width]`, which replaces missing values before encoding. NaN leaves a feature unfilled.
         params: JSON values that the scheme records. Decoding never needs them.
@@ -59,6 +62,8 @@ class Codec(Plain):
     def __post_init__(self) -> None:
         self.frame_columns: list[list[str]] = []
         """Alternative lists of feature names, by which `encode` finds the features in a data frame."""
+        self.matrices: list[Matrix] = []
+        """The matrix columns, by which `encode` checks shapes, and that padding decodes to zeros."""
         self.limits = checked_array("limits", self.limits, np.float32, 2, self.width)
         if self.fill is not None:
             self.fill = checked_array("fill", self.fill, np.float32, self.width)
@@ -66,9 +71,11 @@ class Codec(Plain):
         coded_columns = [segment.columns for segment in self.segments if not isinstance(segment, Mask)]
         if not np.array_equal(np.sort(np.concatenate([[], *coded_columns])), np.arange(self.width)):
             raise ValueError(f"the segments must hold each of the {self.width} features exactly once")
-        if masks not in ([], self.segments[-1:]) or any(not np.isin(m.columns, range(self.width)).all() for m in masks):
+        self.padding = next((mask for mask in masks if isinstance(mask, Padding)), None)
+        self.mask = next((mask for mask in masks if not isinstance(mask, Padding)), None)
+        is_last = self.segments[len(coded_columns) :] == [mask for mask in (self.padding, self.mask) if mask]
+        if not is_last or any(not np.isin(mask.columns, range(self.width)).all() for mask in masks):
             raise ValueError("a codec has at most one mask, which comes last and covers features of the row")
-        self.mask = masks[0] if masks else None
         ends = np.cumsum([segment.size for segment in self.segments]).tolist()
         self.spans = [slice(end - segment.size, end) for segment, end in zip(self.segments, ends, strict=True)]
         self.bytes_per_row: int = ends[-1] if ends else 0
@@ -88,7 +95,7 @@ class Codec(Plain):
         return plain
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Codec.from_plain, (self.to_plain(),), {"frame_columns": self.frame_columns}
+        return Codec.from_plain, (self.to_plain(),), {"frame_columns": self.frame_columns, "matrices": self.matrices}
 
     def __repr__(self) -> str:
         return f"Codec(scheme={self.scheme!r}, width={self.width}, bytes_per_row={self.bytes_per_row})"
@@ -97,6 +104,13 @@ class Codec(Plain):
     def fit_id(self) -> str:
         """A hash of the serialized codec, as 32 hex digits. Codecs with equal ids encode and decode alike."""
         return digest(self.to_plain())
+
+    @cached_property
+    def unpadded(self) -> "Codec":
+        """The codec that takes a vector of zeros for ordinary values. Its rows lack the padding bits."""
+        if not (self.padding or self.matrices):
+            return self
+        return replace(self, segments=[segment for segment in self.segments if segment is not self.padding])
 
     def levels(self) -> list[np.ndarray | None]:
         """List what each feature's codes decode to.
@@ -115,7 +129,7 @@ class Codec(Plain):
 
         Args:
             x: Numbers `[rows, width]`, with NaN for a missing value. A data frame's columns are matched by name if the
-                codec was fitted with names or on a frame.
+                codec was fitted with names or on a frame. If it was fitted on one matrix column, also `[rows, *shape]`.
             out: An array to write the result to.
 
         Returns:
@@ -125,19 +139,41 @@ class Codec(Plain):
             ConfigError: `x` or `out` has the wrong shape or type, or a frame lacks a column.
             BadValueError: A value cannot be encoded, such as a missing one with neither a fill nor a mask bit.
         """
-        x = float_matrix(select_columns(x, self.frame_columns, self.width), self.width)
+        x = self._as_matrix(x)
         out = output_array(out, (len(x), self.bytes_per_row), np.uint8)
         for rows in self.chunks(len(x)):
             try:
                 self._encode_chunk(row_major(x[rows]), out[rows])
+                self._check_unmarked_padding(x[rows], out[rows])
             except BadValueError as bad:
                 raise BadValueError(rows.start + bad.row, bad.column, bad.problem) from None
         return out
+
+    def _as_matrix(self, x: Any) -> np.ndarray:
+        shapes = {matrix.name: matrix.shape for matrix in self.matrices}
+        return float_matrix(select_columns(x, self.frame_columns, self.width), self.width, shapes)
+
+    def _check_unmarked_padding(self, x: np.ndarray, packed: np.ndarray) -> None:
+        """A matrix that had no padding when it was fitted has no bits for it. Refuse any that would not come back."""
+        for matrix in self.matrices:
+            if matrix.padded is False or (self.padding and matrix.start in self.padding.columns):
+                continue
+            is_padding = matrix.is_padding(x)
+            if not len(rows := np.flatnonzero(is_padding.any(axis=1))):
+                continue
+            for row, position in np.argwhere(is_padding[rows] & ~matrix.is_padding(self.decode(packed[rows])))[:1]:
+                problem = (
+                    f"position {position} is a vector of zeros, and the fit has no bit to keep that exact, since its "
+                    f"rows had no padding. Fit with --columns '{{{matrix.name}: {{padded: true}}}}', or with false "
+                    "if such zeros are ordinary values."
+                )
+                raise BadValueError(int(rows[row]), int(matrix.features[position, 0]), problem)
 
     def _encode_chunk(self, x: np.ndarray, out: np.ndarray) -> None:
         if self._covers_row == [True] and out.flags.c_contiguous and self.segments[0].encode_if_complete(x, out):
             return
         x, imputed = self._resolve_missing(x) if has_nan(x) else (x, x)
+        imputed = self._resolve_padding(x, imputed)
         for segment, span, covers_row in zip(self.segments, self.spans, self._covers_row, strict=True):
             values, target = x if isinstance(segment, Mask) else imputed, out[:, span]
             packed = target if target.flags.c_contiguous else np.empty(target.shape, np.uint8)
@@ -152,7 +188,7 @@ class Codec(Plain):
     def _missing_policy(self) -> tuple[np.ndarray, np.ndarray]:
         """Per feature, the placeholder encoded for a masked value, and whether a missing value is an error."""
         placeholders, required = np.full(self.width, np.nan, np.float32), np.ones(self.width, bool)
-        for segment in self.segments:
+        for segment in (segment for segment in self.segments if segment is not self.padding):
             required[segment.columns] = ~segment.marks_missing
         if self.mask:
             placeholders[self.mask.columns] = self.mask.stand_in
@@ -171,6 +207,10 @@ class Codec(Plain):
             )
             raise BadValueError(int(row), int(column), problem)
         return frozen(x), frozen(np.where(missing, placeholders, x))
+
+    def _resolve_padding(self, x: np.ndarray, imputed: np.ndarray) -> np.ndarray:
+        """`imputed` with a placeholder for each value that is padding in `x`."""
+        return frozen(self.padding.replaced(x, imputed, self.padding.stand_in)) if self.padding else imputed
 
     def check_packed(self, shape: tuple[int, ...], dtype: str) -> None:
         """Check that an array of any library could hold this codec's packed rows.
@@ -291,7 +331,8 @@ class Codec(Plain):
         Returns:
             uint8 `[rows, bytes_per_row]`.
         """
-        x, imputed = self._resolve_missing(float_matrix(select_columns(x, self.frame_columns, self.width), self.width))
+        x, imputed = self._resolve_missing(self._as_matrix(x))
+        imputed = self._resolve_padding(x, imputed)
         parts = [s.reference_encode((x if isinstance(s, Mask) else imputed)[:, s.columns]) for s in self.segments]
         return np.concatenate(parts, axis=1)
 
@@ -307,8 +348,8 @@ class Codec(Plain):
         out = np.empty((len(packed), self.width), np.float32)
         for segment, span in zip(self.segments, self.spans, strict=True):
             values = segment.reference_decode(packed[:, span])
-            if segment is self.mask:
-                values = np.where(values, np.nan, out[:, segment.columns])
+            if isinstance(segment, Mask):
+                values = np.where(values, np.nan if segment is self.mask else 0, out[:, segment.columns])
             out[:, segment.columns] = values
         return out
 

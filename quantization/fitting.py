@@ -1,4 +1,4 @@
-"""Fitting a codec to rows or statistics. Handles raw features, fills and the mask, so that schemes need not."""
+"""Fitting a codec to rows or statistics. Handles raw features, fills, padding and the mask for every scheme."""
 
 import re
 from collections import defaultdict
@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 
 from .base.layout import Column, Layout
+from .base.matrices import Matrix, matrices_of
 from .base.options import FitOptions
 from .codec import Codec
 from .errors import ConfigError, DataError
 from .forms import Mask, Raw, Segment
-from .kernels.arrays import FLOAT32_MAX, column_names, float_matrix, select_columns
-from .kernels.frames import frame_blocks
+from .forms.padding import Padding
+from .kernels.arrays import FLOAT32_MAX, column_names, float_matrix, select_columns, side_by_side
+from .kernels.frames import as_numpy, frame_blocks
 from .levels.model_goal import ranked_features
 from .scheme import Coding, FitRequest, get_scheme
+from .statistics.features import FeatureStats
+from .statistics.padding import fitted_stats
 from .statistics.table import Statistics, StatisticsCollector
 
 _BATCH_VALUES = 2**24
@@ -25,11 +29,24 @@ def check_options(layout: Layout, options: FitOptions) -> None:
     get_scheme(options.scheme).check(layout, options)
     layout.select("--raw", options.raw)
     layout.select("--nullable", options.nullable)
+    if any(matrix.padded for matrix in matrices_of(layout, options)) and not get_scheme(options.scheme).has_mask:
+        raise ConfigError(f"the {options.scheme} format has no place for padding bits. Leave `padded` out.")
+
+
+def scheme_matrices(layout: Layout, options: FitOptions) -> list[Matrix]:
+    """The matrix columns under the options' scheme. Another project's format has no padding bits."""
+    return matrices_of(layout, options, can_pad=get_scheme(options.scheme).has_mask) if layout.shapes else []
+
+
+def stats_to_fit(statistics: Statistics, layout: Layout, options: FitOptions) -> FeatureStats:
+    """The statistics that each feature's levels and normalization come from."""
+    return fitted_stats(statistics.features, statistics.padding, scheme_matrices(layout, options))
 
 
 def new_collector(layout: Layout, options: FitOptions) -> StatisticsCollector:
     """Create a collector of the statistics that `fit_statistics` needs for these options."""
-    return StatisticsCollector(layout, get_scheme(options.scheme).collectors(layout, options))
+    extras = get_scheme(options.scheme).collectors(layout, options)
+    return StatisticsCollector(layout, extras, scheme_matrices(layout, options))
 
 
 def fit_statistics(statistics: Statistics, layout: Layout, options: FitOptions) -> Codec:
@@ -50,13 +67,18 @@ def fit_statistics(statistics: Statistics, layout: Layout, options: FitOptions) 
     check_options(layout, options)
     if not statistics.rows:
         raise DataError("there are no rows to fit.")
-    scheme, stats = get_scheme(options.scheme), statistics.features
+    scheme, stats = get_scheme(options.scheme), stats_to_fit(statistics, layout, options)
     raw, nullable = layout.select("--raw", options.raw), layout.select("--nullable", options.nullable)
     fill = None
     if options.fill is not None:
         fill = np.where(nullable, np.nan, stats.exact_mean if options.fill == "mean" else options.fill).astype("f4")
         stats = stats.filled(fill)
     raw_and_mask: list[Segment] = [Raw(np.flatnonzero(raw))] if raw.any() else []
+    matrices = scheme_matrices(layout, options)
+    if padded := [matrix for matrix in matrices if _has_padding_bits(matrix, statistics)]:
+        # A rotation was fitted with these in place of both missing values and padding.
+        placeholders = stats.exact_mean if fill is None else np.where(np.isnan(fill), stats.exact_mean, fill)
+        raw_and_mask.append(_padding(padded, placeholders))
     # Under --goal model, a scalar feature marks a missing value with one of its codes.
     masked = (nullable | (stats.missing > 0)) & ~raw & ~ranked_features(layout, options, stats)
     if scheme.has_mask and masked.any():
@@ -68,7 +90,18 @@ def fit_statistics(statistics: Statistics, layout: Layout, options: FitOptions) 
     limits = _limits(layout.width, features, coding)
     codec = Codec(scheme.name, layout.width, coding.segments + raw_and_mask, limits, fill, coding.params)
     codec.column_order = list(layout.spans) if _hides_order(codec, layout) else []
+    codec.matrices = matrices
     return codec
+
+
+def _has_padding_bits(matrix: Matrix, statistics: Statistics) -> bool:
+    return bool(statistics.padding[matrix.span].any()) if matrix.padded is None else matrix.padded
+
+
+def _padding(matrices: list[Matrix], placeholders: np.ndarray) -> Padding:
+    positions = [features for matrix in matrices for features in matrix.features]
+    columns, slots = np.concatenate(positions), np.repeat(np.arange(len(positions)), list(map(len, positions)))
+    return Padding(columns, slots, placeholders[columns])
 
 
 def _hides_order(codec: Codec, layout: Layout) -> bool:
@@ -113,8 +146,9 @@ def fit(
     """Fit a codec to rows in memory. The result is the one that the pipeline gives for the same rows.
 
     Args:
-        x: Numbers `[rows, features]`, as an array or a tensor. Or a data frame, an Arrow table or a Hugging Face data
-            set, whose columns may be vectors, and which `encode` then finds by name. NaN is a missing value.
+        x: Numbers `[rows, features]`, as an array or a tensor, or a matrix for each row. Or a data frame, an Arrow
+            table or a Hugging Face data set, whose columns may be vectors or matrices, and which `encode` then finds by
+            name. NaN is a missing value.
         scheme: One of `scheme_names()`. The default is `clip`, or `auto` with a budget, an error target or a goal.
         bits: Bits per feature. The default is 8, or the scheme's fixed width.
         names: A name per feature, which makes each a scalar column. If all are columns of the frame, they select
@@ -136,9 +170,11 @@ def fit(
     if names is None and name_lists and options.get("goal") == "model":
         names = name_lists[0]
     blocks = frame_blocks(x) or {}
-    x = float_matrix(np.column_stack(list(blocks.values())) if blocks else x)
+    if not blocks and names is None and (x := as_numpy(x)).ndim > 2:
+        blocks = {"x": np.ma.filled(x.astype(np.float64), np.nan) if np.ma.isMaskedArray(x) else x}
+    x = float_matrix(side_by_side(blocks) if blocks else x)
     if any(block.ndim > 1 for block in blocks.values()) and names in (None, list(blocks)):
-        layout = Layout(tuple(Column(name, block[:1].size, block.ndim > 1) for name, block in blocks.items()))
+        layout = Layout(tuple(Column.of_shape(name, block.shape[1:]) for name, block in blocks.items()))
     elif names is not None and not len(set(names)) == len(names) == x.shape[1]:
         raise ConfigError(f"names must hold {x.shape[1]} different names, one per feature")
     else:

@@ -23,6 +23,7 @@ from ..storage.sources.chunks.rows import is_untyped
 from ..storage.sources.chunks.source import AllRows
 from ..storage.sources.chunks.untyped import joint_schema, vector_features, with_absent_keys, with_missing_vectors
 from ..storage.sources.in_memory import conform_batch
+from ..storage.sources.matrices import Shape, matrix_item, shapes_of, usual_shape, with_shapes
 from ..storage.sources.reshape import Conformer
 from ..storage.table.packing import RowParser, ShardColumns, TableCollector, fit_table
 from ..storage.table.roles import ColumnRoles, TableSpec, UnknownWidthError, resolve
@@ -80,9 +81,10 @@ class _Gather(beam.DoFn):
         self._open: tuple[TableSpec, TableCollector] | None = None
         self._waiting: list[pa.RecordBatch] = []
         self._widths: Mapping[str, int] = {}
+        self._shapes: Mapping[str, Shape] = {}
 
     def process(self, batch: pa.RecordBatch) -> Iterator[Any]:
-        yield from self._add(conform_batch(batch, self._hints, self._widths, self._config.bfloat16))
+        yield from self._add(conform_batch(batch, self._hints, self._widths, self._config.bfloat16, self._shapes))
 
     def _add(self, batch: pa.RecordBatch) -> Iterator[Any]:
         self._waiting.append(batch)
@@ -97,8 +99,9 @@ class _Gather(beam.DoFn):
     def _drain(self) -> None:
         while self._waiting:
             batch = self._waiting[0]
-            if self._open is None or not batch.schema.equals(self._schema):
+            if self._open is None or not batch.schema.equals(self._schema, check_metadata=bool(self._shapes)):
                 self._settle(batch.schema)
+                self._schema = batch.schema
             assert self._open
             self._open[1].add(RowParser(self._open[0]).parse(batch)[0])
             del self._waiting[0]
@@ -111,10 +114,12 @@ class _Gather(beam.DoFn):
                 return [pa.array([[0.0] * known[field.name]])]
             return [batch[field.name] for batch in self._waiting if field.name in batch.schema.names]
 
+        stated = {name: shape for batch in self._waiting[::-1] for name, shape in shapes_of(batch.schema).items()}
+        schema = with_shapes(schema, {**self._shapes, **stated})
         reading = InputOptions(bfloat16=self._config.bfloat16, missing=self._config.missing)
         spec = resolve(schema, self._config, self._config.subset(FitOptions), sample, reading=reading)
-        self._schema, self._open = schema, self._open or (spec, TableCollector(spec, spec.fit_options))
-        self._widths = self._open[0].layout.widths
+        self._open = self._open or (spec, TableCollector(spec, spec.fit_options))
+        self._widths, self._shapes = self._open[0].layout.widths, self._open[0].layout.shapes
         _check_same_features(self._open[0], spec)
 
     def finish_bundle(self) -> Iterator[Any]:
@@ -126,11 +131,13 @@ class _Gather(beam.DoFn):
 
 
 def _shape(batch: pa.RecordBatch) -> tuple[str, tuple[tuple[str, int], ...]]:
-    """A batch's schema, and the usual length of each vector column that has one."""
+    """A batch's schema with its matrices' shapes, and the usual length of each vector column that has one."""
     vectors = {name: column for name, column in _leaves(batch.schema.names, batch.columns) if is_vector(column.type)}
     lengths = {name: pc.list_value_length(column) for name, column in vectors.items() if is_numeric(column.type)}
     modes = {name: pc.mode(each.filter(pc.greater(each, 0))) for name, each in lengths.items()}
-    return encode_schema(batch.schema), tuple(
+    nested = (field.name for field in batch.schema if matrix_item(field.type) is not None)
+    shapes = {name: shape for name in nested for shape, is_regular in [usual_shape(batch[name])] if is_regular}
+    return encode_schema(with_shapes(batch.schema, shapes)), tuple(
         (name, mode[0]["mode"].as_py()) for name, mode in modes.items() if len(mode)
     )
 
@@ -154,9 +161,11 @@ class _GatherUntyped(_Gather):
         if self._conform is None:
             schemas = list(map(decode_schema, sorted({schema for schema, _ in shapes})))
             groups = [(schema, [AllRows("some rows")]) for schema in schemas]
-            self._conform = Conformer(joint_schema(groups, self._hints, lambda *_: True), InputOptions(), {})
+            joint = joint_schema(groups, self._hints, lambda *_: True)
+            self._conform, self._shapes = Conformer(joint, InputOptions(), {}), shapes_of(joint)
             self._widths = dict(sorted(width for _, widths in shapes for width in widths))
-        batch = conform_batch(self._conform(Batch(batch)).data, self._hints, self._widths, self._config.bfloat16)
+        batch = self._conform(Batch(batch)).data
+        batch = conform_batch(batch, self._hints, self._widths, self._config.bfloat16, self._shapes)
         yield from self._add(with_missing_vectors(batch, vector_features(batch.schema, self._hints)))
 
 
@@ -164,6 +173,12 @@ def _check_same_features(one: TableSpec, other: TableSpec) -> None:
     if one.columns != other.columns:
         found = " and ".join(f"({listing(spec.layout.feature_names)})" for spec in (one, other))
         raise DataError(f"the batches differ in their features: {found}. Name them with `features`.")
+    for name in one.layout.shapes.keys() | other.layout.shapes.keys():
+        if one.layout.shapes.get(name) != other.layout.shapes.get(name):
+            found = " and ".join(
+                str(list(each.layout.shapes.get(name, [each.layout.widths[name]]))) for each in (one, other)
+            )
+            raise DataError(f"the batches differ in the shape of {name!r}: {found}. Give it one shape.")
     if one.categorical != other.categorical:
         found = " and ".join(
             f"({listing(f'{each.name}: {each.kind}' + ' lists' * each.is_list for each in spec.categorical)})"
@@ -236,12 +251,12 @@ class _Pack(beam.DoFn):
 
     def process(self, given: pa.RecordBatch, fit: Fit) -> Iterator[pa.RecordBatch]:
         hints = self._roles.hints(fit.fit_options, fit)
-        batch = conform_batch(given, hints, fit.layout.widths)
+        batch = conform_batch(given, hints, fit.layout.widths, (), fit.layout.shapes)
         if is_untyped(given.schema):
             _check_keys(batch.schema, hints)
             batch = Conformer(with_absent_keys(batch.schema, hints), InputOptions(), {})(Batch(batch)).data
             batch = with_missing_vectors(batch, vector_features(batch.schema, hints))
-        if self._schema is None or not batch.schema.equals(self._schema):
+        if self._schema is None or not batch.schema.equals(self._schema, check_metadata=bool(fit.layout.shapes)):
             spec = resolve(batch.schema, self._roles, fit.fit_options, lambda _: (), fit)
             self._schema, self._parser, self._columns = batch.schema, RowParser(spec, fit), ShardColumns(spec, fit)
         yield self._columns.batch(self._parser.parse(batch)[0])

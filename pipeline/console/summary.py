@@ -34,6 +34,8 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
         if width:
             lines["features"] = _describe_features(table)
             lines |= _error_lines(table)
+        if matrices := table.get("matrices"):
+            lines["matrices"] = listing(f"{m['name']} {m['shape']}" + " with padding" * m["padded"] for m in matrices)
         if table["sparse"]:
             scope = " in the appended run" if _is_one_of_several_runs(table) else ""
             lines["sparse"] = listing(map(_describe_sparse_feature, table["sparse"])) + scope

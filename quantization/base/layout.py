@@ -1,9 +1,11 @@
 """Which input column each feature of the matrix comes from."""
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +21,23 @@ class Column:
     name: str
     width: int = 1
     vector: bool = False
+    shape: tuple[int, ...] = field(default=(), compare=False)
+    """For a matrix, the shape of one row's value. In all else it is a vector, of its values in row-major order."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        if self.shape and not (self.vector and len(self.shape) > 1 and math.prod(self.shape) == self.width):
+            raise ValueError(f"the shape {list(self.shape)} is not that of a matrix of {self.width} values")
+
+    @classmethod
+    def of_shape(cls, name: str, shape: tuple[int, ...]) -> "Column":
+        """The scalar, vector or matrix column whose value in one row has this shape."""
+        return cls(name, math.prod(shape), bool(shape), shape if len(shape) > 1 else ())
+
+    def to_plain(self) -> dict[str, Any]:
+        """As JSON values. Only a matrix has the key `shape`."""
+        plain: dict[str, Any] = {"name": self.name, "width": self.width, "vector": self.vector}
+        return plain | {"shape": list(self.shape)} if self.shape else plain
 
     @property
     def feature_names(self) -> list[str]:
@@ -71,6 +90,11 @@ class Layout:
     def widths(self) -> dict[str, int]:
         """The number of features in each column, by column name."""
         return {column.name: column.width for column in self.columns}
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each matrix column, by name."""
+        return {column.name: column.shape for column in self.columns if column.shape}
 
     @cached_property
     def spans(self) -> dict[str, slice]:

@@ -140,6 +140,10 @@ class ColumnOptions(Options):
     """The weight of the error in bit allocation (1 unless given)."""
     one_scale: bool | None = None
     """Whether a vector's dimensions weigh equally, rather than by their variance. Judged from the data unless given."""
+    padded: bool | None = None
+    """Whether a matrix has a bit for each position that marks a vector of zeros. Unless given, if it has any."""
+    shared_levels: bool | None = None
+    """Whether a matrix's positions all have the same levels. Unless given, only those with few real values share."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +158,7 @@ class FeatureSettings:
     one_scale: bool | None = None
     pinned: bool = False
     """Whether `bits` was given for this feature, rather than for the table."""
+    shared_levels: bool | None = None
 
 
 class FitOptions(Options):
@@ -228,7 +233,7 @@ class FitOptions(Options):
             for flag in log_scale
         ]
         for pattern, options in self.columns.items():
-            changes = options.model_dump(exclude_none=True)
+            changes = options.model_dump(exclude_none=True, exclude={"padded"})
             if "range" in changes:
                 changes.setdefault("percentiles", None)
             if "bits" in changes:

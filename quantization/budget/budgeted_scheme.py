@@ -66,10 +66,11 @@ class RotatingScheme(BudgetedScheme):
 def rotation_fitters(request: FitRequest, costs: FeatureCosts, allowed: np.ndarray) -> list[RotationFitter]:
     """Create a fitter for each group that can be rotated, limited to its `allowed` features.
 
-    Features with a log scale or a pinned width are left out, as are those that the sample does not represent. A vector
-    pinned entirely to one width is still rotated, with that many bits per dimension.
+    Features with a log scale, shared levels or a pinned width are left out, as are those that the sample does not
+    represent. A vector pinned entirely to one width is still rotated, with that many bits per dimension.
     """
     rotations, eligible = [], np.isin(np.arange(request.layout.width), allowed) & _represented_in_sample(request, costs)
+    eligible &= [not settings.shared_levels for settings in request.settings]
     for group in groups_of(request.layout):
         columns = [j for j in group.features.tolist() if eligible[j] and not costs.settings[j].log_scale]
         pinned_widths = {costs.settings[j].bits if costs.settings[j].pinned else None for j in columns}

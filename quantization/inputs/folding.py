@@ -9,6 +9,7 @@ import numpy as np
 from ..codec import Codec
 from ..forms import Affine, Mask, Raw, Segment, Table
 from ..forms.block import BLOCK, Block
+from ..forms.padding import Padding
 from ..forms.rotated import Rotated
 from ..forms.thresholds import Thresholds
 from ..kernels.arrays import FLOAT32_MAX
@@ -27,17 +28,19 @@ _Placed = Iterator[tuple[int, Segment]]
 class Folded(NamedTuple):
     """A codec whose first features are the selected ones, and the normalization that is left to apply to those.
 
-    Any further features share a block with a selected one, and are to be dropped.
+    Any further features share a block with a selected one or are padding bits, and are to be dropped. `padded` is
+    int64 `[2, n]`: the selected features that may be padding, and for each the further one that is 1 where it is.
     """
 
     codec: Codec
     remaining: Normalization
+    padded: np.ndarray
 
 
 def fold(codec: Codec, features: np.ndarray, normalization: Normalization) -> Folded:
     """Fold a selection of distinct features, and the normalization of that selection, into a codec."""
-    if normalization.is_identity and np.array_equal(features, np.arange(codec.width)):
-        return Folded(codec, normalization)
+    if normalization.is_identity and np.array_equal(features, np.arange(codec.width)) and not codec.padding:
+        return Folded(codec, normalization, np.zeros((2, 0), np.int64))
     folder, starts, segments = _Folder(codec.width, features, normalization), [], []
     for segment, span in zip(codec.segments, codec.spans, strict=True):
         for offset, part in folder.rewrite(segment):
@@ -45,7 +48,7 @@ def fold(codec: Codec, features: np.ndarray, normalization: Normalization) -> Fo
             segments.append(part)
     limits = np.tile([[-np.inf], [np.inf]], folder.width)
     view = CodecView(codec.scheme, folder.width, segments, limits, starts=starts, row_bytes=codec.bytes_per_row)
-    return Folded(view, normalization.only(folder.remains))
+    return Folded(view, normalization.only(folder.remains), folder.padded)
 
 
 class _Folder:
@@ -56,6 +59,7 @@ class _Folder:
         self._targets[features] = np.arange(len(features))
         self._normalization = normalization
         self.width, self.remains = len(features), np.ones(len(features), bool)
+        self.padded = np.zeros((2, 0), np.int64)
 
     def rewrite(self, segment: Segment) -> _Placed:
         targets = self._targets[segment.columns]
@@ -69,6 +73,8 @@ class _Folder:
             yield from self._blocks(segment, targets)
         elif isinstance(segment, Raw):
             yield from ((4 * start, Raw(targets[start:stop])) for start, stop in _runs(selected))
+        elif isinstance(segment, Padding):
+            yield 0, self._padding_bits(segment, targets)
         elif isinstance(segment, Mask):
             yield 0, PartialMask(targets[selected], segment.slots[selected], segment.stand_in[selected])
         else:
@@ -78,6 +84,14 @@ class _Folder:
         """Give the columns that must be decoded, though they are not selected, places after all others."""
         first, self.width = self.width, self.width + int((targets < 0).sum())
         return np.where(targets < 0, first + np.cumsum(targets < 0) - 1, targets)
+
+    def _padding_bits(self, segment: Padding, targets: np.ndarray) -> Table:
+        """The bits become features, so that padding can be zeroed after all normalization, and by any decoder."""
+        slots = segment.slots[targets >= 0]
+        bits = np.ones(slots.max() + 1, np.int64)
+        flags = self._with_extras(np.full(len(bits), -1))
+        self.padded = np.stack([targets[targets >= 0], flags[slots]])
+        return Table(flags, bits, np.tile([0, 1], len(bits)), _unused_rule(bits))
 
     def _codes(self, segment: Affine | Table, targets: np.ndarray) -> _Placed:
         """Long runs that start on a byte keep their fast kernel. All other codes go into one table."""

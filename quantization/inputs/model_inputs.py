@@ -1,7 +1,7 @@
 """`ModelInputs`: the plain data that turns packed rows into a model's `x`."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
@@ -24,7 +24,7 @@ _FINITE_FORMS = ("affine", "rotated")
 
 def column_shape(column: Column) -> tuple[int, ...]:
     """The shape of one row's value in a column."""
-    return (column.width,) if column.vector else ()
+    return column.shape or ((column.width,) if column.vector else ())
 
 
 @dataclass(eq=False)
@@ -34,7 +34,8 @@ class ModelInputs(Plain):
     Get one from `Fit.inputs`, or as the `inputs` of a `FeatureStore` or `Dequantizer`. It needs only NumPy.
 
     A decoder of its own takes these steps: decode with `folded` and keep the first `len(features)` columns, apply
-    `remaining`, read the marks, and replace NaN with `filler`. If `is_folded`, only the first and the last do anything.
+    `remaining`, zero the padding, read the marks, and replace NaN with `filler`. If `is_folded`, only the first and the
+    last do anything.
 
     Args:
         codec: The codec that packed the rows.
@@ -49,6 +50,7 @@ class ModelInputs(Plain):
         folded: A `Codec` of the same packed rows that decodes the selected features, normalized as far as their forms
             allow. Its segments lie where its `spans` say, which need not be the whole row.
         remaining: The part of `normalization` that could not be folded.
+        padded: int64 `[2, n]`. Value `padded[0, k]` is padding, and so 0, where `folded` gives 1 for `padded[1, k]`.
         filler: The normalized `fill`, float32 `[len(features)]`, or None.
         is_folded: Whether `x` is just what `folded` decodes, with `filler` in place of NaN.
 
@@ -81,7 +83,7 @@ class ModelInputs(Plain):
             except (TypeError, ValueError):
                 raise ConfigError(f"fill must be a number or {count} numbers, not {self.fill!r}") from None
         self.filler = None if self.fill is None else self.normalization(self.fill[None])[0]
-        self.folded, self.remaining = fold(self.codec, self.features, self.normalization)
+        self.folded, self.remaining, self.padded = fold(self.codec, self.features, self.normalization)
         self.is_folded = self.remaining.is_identity and self.folded.width == count == self.width
         self._fills = self.fill is not None and any(map(_may_give_nan, self.folded.segments))
 
@@ -91,7 +93,7 @@ class ModelInputs(Plain):
         return cls(codec, np.arange(codec.width), Normalization.identity(codec.width), fill, np.zeros(0, int), ())
 
     def to_plain(self) -> dict[str, Any]:
-        return super().to_plain() | {"columns": [asdict(column) for column in self.columns]}
+        return super().to_plain() | {"columns": [column.to_plain() for column in self.columns]}
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "ModelInputs":
@@ -120,6 +122,13 @@ class ModelInputs(Plain):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of one row's value in each column, by name: `()` for a scalar."""
         return {column.name: column_shape(column) for column in self.columns}
+
+    @property
+    def padding_flags(self) -> tuple[np.ndarray, np.ndarray]:
+        """`padded` for every selected feature: the value of `folded` that flags it, and whether it has one."""
+        flags = np.zeros(len(self.features), np.int64)
+        flags[self.padded[0]] = self.padded[1]
+        return flags, flags > 0
 
     def unflatten(self, x: Any) -> dict[str, Any]:
         """Divide `x` into its columns.
@@ -172,6 +181,8 @@ class ModelInputs(Plain):
             values = rows if scratch is None else scratch[: len(rows)]
             decode(addresses[start : start + step], values)
             self.remaining.apply(values)
+            if self.padded.size:
+                _zero_padding(values, self.padded)
             if scratch is not None:
                 _copy_and_mark(values, self.marked, rows)
             if self._fills:
@@ -190,6 +201,14 @@ def _copy_and_mark(values: np.ndarray, marked: np.ndarray, out: np.ndarray) -> N
             out[i, j] = values[i, j]
         for k in range(np.uint64(len(marked))):
             out[i, count + k] = np.isnan(values[i, np.uint64(marked[k])])
+
+
+@kernel
+def _zero_padding(values: np.ndarray, padded: np.ndarray) -> None:
+    for i in range(len(values)):
+        for k in range(padded.shape[1]):
+            if values[i, np.uint64(padded[1, k])]:
+                values[i, np.uint64(padded[0, k])] = 0
 
 
 @kernel

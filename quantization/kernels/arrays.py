@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,13 +69,18 @@ def select_columns(x: Any, name_lists: Sequence[Sequence[str]], width: int | Non
     return x
 
 
-def float_matrix(x: Any, width: int | None = None) -> np.ndarray:
-    """Validate and convert numbers `[rows, width]` to float32. Masked entries become NaN."""
+def float_matrix(x: Any, width: int | None = None, shapes: Mapping[str, tuple[int, ...]] | None = None) -> np.ndarray:
+    """Validate and convert numbers `[rows, width]` to float32. Masked entries become NaN.
+
+    `shapes` are those of the matrix columns. If one fills the row, `x` may also be `[rows, *shape]`.
+    """
     if type(x) is not np.ndarray:
-        x = np.column_stack(list(blocks.values())) if (blocks := frame_blocks(x)) else as_numpy(x)
+        x = side_by_side(blocks, shapes) if (blocks := frame_blocks(x)) else as_numpy(x)
     elif x.dtype.kind == "V":  # As ml_dtypes' bfloat16 is.
         x = as_numpy(x)
     values = np.ma.filled(x.astype(np.float64), np.nan) if isinstance(x, np.ma.MaskedArray) else np.asarray(x)
+    if shapes and values.shape[1:] in shapes.values() and math.prod(values.shape[1:]) == width:
+        values = values.reshape(len(values), math.prod(values.shape[1:]))
     if values.ndim != 2 or width not in (None, values.shape[1]):
         raise ConfigError(f"expected a matrix of shape [rows, {width or 'features'}], got {list(values.shape)}")
     if width is None and not values.shape[1]:
@@ -83,6 +88,14 @@ def float_matrix(x: Any, width: int | None = None) -> np.ndarray:
     if values.dtype.kind not in "fiub":
         raise ConfigError(f"expected a matrix of numbers, got {values.dtype}")
     return as_float32(values)
+
+
+def side_by_side(blocks: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]] | None = None) -> np.ndarray:
+    """The result of `frame_blocks` as `[rows, features]`. Raises `ConfigError` for a matrix not of its `shapes`."""
+    for name, shape in (shapes or {}).items():
+        if name in blocks and blocks[name].ndim > 2 and blocks[name].shape[1:] != shape:
+            raise ConfigError(f"the column {name!r} has the shape {list(blocks[name].shape[1:])}, not {list(shape)}")
+    return np.column_stack([block.reshape(len(block), math.prod(block.shape[1:])) for block in blocks.values()])
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: type) -> np.ndarray:

@@ -44,10 +44,26 @@ def frame_table(frame: Any) -> "pa.Table":
     if not hasattr(frame, "__len__"):
         raise ConfigError("expected rows that are all in memory. To fit on a stream, use featpack.storage.pack.")
     try:
-        table = hugging_face_view(frame)[:] if is_hugging_face(frame) else pa.table(frame)
+        table = hugging_face_view(frame)[:] if is_hugging_face(frame) else pa.table(_with_nested_lists(frame))
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise ConfigError(f"expected a frame of numbers: {error}") from None
     return table.select(range(len(frame.columns))) if hasattr(frame, "index") else table
+
+
+def _with_nested_lists(frame: Any) -> Any:
+    """Arrow cannot convert a pandas column whose cells are matrices, but it can their nested lists."""
+
+    def is_matrix(cell: Any) -> bool:
+        return getattr(cell, "ndim", 0) > 1
+
+    if not hasattr(frame, "iloc"):
+        return frame
+    original = frame
+    for at in (at for at, kind in enumerate(frame.dtypes) if str(kind) == "object"):
+        if any(map(is_matrix, cells := frame.iloc[:, at])):
+            frame = frame.copy(deep=False) if frame is original else frame
+            frame.isetitem(at, cells.map(lambda cell: as_numpy(cell).tolist() if is_matrix(cell) else cell))
+    return frame
 
 
 def holds_vectors(frame: Any) -> bool:
@@ -56,7 +72,7 @@ def holds_vectors(frame: Any) -> bool:
 
 
 def frame_blocks(frame: Any) -> dict[str, np.ndarray] | None:
-    """A frame's columns as numbers: `[rows]` for scalars and `[rows, width]` for vectors, with NaN for nulls.
+    """A frame's columns as numbers: `[rows]` for scalars, `[rows, *shape]` for lists, with NaN for nulls.
 
     None if this is not a frame, or is one that NumPy converts by itself.
     """
@@ -77,7 +93,10 @@ def _numbers(array: "pa.Array", name: str) -> np.ndarray:
 
     if isinstance(array, pa.DictionaryArray):
         array = array.dictionary_decode()
-    if isinstance(array, pa.ExtensionArray) and not getattr(array.type, "permutation", None):
+    if isinstance(array, pa.FixedShapeTensorArray):
+        tensors = _numbers(array.storage, name).reshape(len(array), *array.type.shape)
+        return tensors.transpose(0, *(axis + 1 for axis in array.type.permutation or range(tensors.ndim - 1)))
+    if isinstance(array, pa.ExtensionArray):
         array = array.storage
     if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         lengths = pc.list_value_length(array).fill_null(-1).to_numpy()
@@ -87,10 +106,14 @@ def _numbers(array: "pa.Array", name: str) -> np.ndarray:
             raise BadValueError(row, name, f"the vector has {lengths[row]:,} values, not {width:,}.")
         if not width:
             raise ConfigError(f"the vector column {name!r} is null or empty in every row. Leave it out.")
-        values = _numbers(array.flatten(), name).reshape(len(present), -1)
+        try:
+            items = _numbers(array.flatten(), name)
+        except BadValueError as bad:
+            raise BadValueError(int(present[bad.row // width]), name, bad.problem) from None
+        values = items.reshape(len(present), width, *items.shape[1:])
         if len(present) == len(array):
             return values
-        padded = np.full((len(array), values.shape[1]), np.nan, values.dtype)
+        padded = np.full((len(array), *values.shape[1:]), np.nan, values.dtype)
         padded[present] = values
         return padded
     tests = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null)

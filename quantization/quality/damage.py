@@ -73,7 +73,7 @@ class DamageMeter:
 
     def __init__(self, layout: Layout, codec: Codec) -> None:
         self._codec, self._vectors = codec, layout.vectors
-        self._zero = _zero_levels(codec)
+        self._zero = _zero_levels(codec.unpadded)
         self._error = np.zeros(codec.width)
         self._counts = np.zeros((2, codec.width), np.int64)
         self._cosines = np.zeros((2, len(self._vectors)))
@@ -114,7 +114,9 @@ class DamageMeter:
 
     def _compare(self, x: np.ndarray, decoded: np.ndarray) -> None:
         counts = np.zeros((2, self._codec.width), np.int32)
-        _add_errors(x, decoded, *self._codec.limits, self._zero, self._error, *counts)
+        padding = self._codec.padding  # It is exact, and must not count as clipped.
+        real = padding.replaced(x, x, np.full(len(padding.columns), np.nan, np.float32)) if padding else x
+        _add_errors(real, decoded, *self._codec.limits, self._zero, self._error, *counts)
         self._counts += counts
         _add_cosines(x, decoded, self._vectors, self._cosines)
 

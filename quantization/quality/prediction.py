@@ -9,7 +9,7 @@ from ..base.layout import Layout
 from ..base.options import FitOptions
 from ..codec import Codec
 from ..errors import BadValueError
-from ..fitting import fit_statistics
+from ..fitting import fit_statistics, stats_to_fit
 from ..forms import Affine, Mask, Raw, Table
 from ..forms.rotated import Rotated
 from ..levels.codebooks import rounding_error
@@ -60,7 +60,7 @@ def predict(statistics: Statistics, layout: Layout, options: FitOptions) -> Pred
     codec = fit_statistics(statistics, layout, options)
     if not all(isinstance(segment, Affine | Table | Mask | Raw) for segment in codec.segments):
         require_part(statistics, SAMPLE, RowSample, options.scheme)
-    scales = fitted_scales(codec, layout, options, statistics.features)
+    scales = fitted_scales(codec, layout, options, stats_to_fit(statistics, layout, options))
     return predict_errors(codec, statistics, scales, with_fill=True)
 
 
@@ -83,7 +83,7 @@ def predict_errors(
         elif not isinstance(sample, RowSample):
             errors[columns] = held_out[columns] = np.nan
         else:
-            measured = _sample_errors(codec, sample.weighted()) if measured is None else measured
+            measured = _sample_errors(codec, sample.weighted(), statistics.padding) if measured is None else measured
             errors[columns] = held_out[columns] = measured[columns]
             if isinstance(segment, Rotated):
                 held_out[columns] = rotation_errors(segment, stats)
@@ -107,9 +107,14 @@ def rotation_errors(segment: Rotated, stats: FeatureStats | None) -> np.ndarray:
     return errors
 
 
-def _sample_errors(codec: Codec, sample: WeightedRows) -> np.ndarray:
+def _sample_errors(codec: Codec, sample: WeightedRows, padding: np.ndarray) -> np.ndarray:
     rows, weights = sample
     finite = np.isfinite(rows)
+    for matrix in codec.matrices:  # The sample has NaN for padding. A missing position adds no error either way.
+        if not padding[matrix.span].any():
+            continue
+        rows = rows.copy()
+        rows[:, matrix.span][matrix.spread(np.isnan(matrix.by_position(rows)).all(axis=2))] = 0
     try:
         decoded = codec.decode(codec.encode(rows))
     except BadValueError:  # Its row number would mean nothing. Pass 2 names the row, or skips it.

@@ -9,6 +9,7 @@ from ..base.layout import Layout
 from ..base.options import FitOptions
 from ..base.serialization import Plain, checked_array
 from ..codec import Codec
+from ..fitting import stats_to_fit
 from ..kernels.arrays import FLOAT32_MAX
 from ..levels.logscale import LogScale
 from ..levels.rankscale import RankScale
@@ -56,19 +57,19 @@ class Profile(Plain):
     @classmethod
     def of(cls, codec: Codec, layout: Layout, options: FitOptions, statistics: Statistics) -> "Profile":
         """The profile of the statistics that `codec` was fitted on, under these options."""
-        stats = statistics.features
+        stats, fitted = statistics.features, stats_to_fit(statistics, layout, options)
         cuts, shares = np.zeros((2, layout.width, len(_CUT_SHARES)))
         for feature in range(layout.width):
             if len(values := _non_zero(stats.distribution(feature))):
                 cuts[feature], shares[feature] = _cut(values)
         scaled, params, knots = [], [], [np.zeros((2, 0))]
-        for feature, scale in (fitted_scales(codec, layout, options, stats) if layout.width else {}).items():
+        for feature, scale in (fitted_scales(codec, layout, options, fitted) if layout.width else {}).items():
             knots.append(np.array([scale.knots, scale.ranks]) if isinstance(scale, RankScale) else np.zeros((2, 0)))
             scaled.append((feature, knots[-1].shape[1]))
             params.append((scale.center if isinstance(scale, RankScale) else 0.0, scale.unit, scale.slope))
         counts, scale_params = np.array([stats.count, stats.zeros]), np.reshape(params, (-1, 3))
         scales = np.reshape(scaled, (-1, 2)), scale_params, np.hstack(knots)
-        return cls(statistics.rows, counts, cuts, shares, *scales, Marginals.of(stats))
+        return cls(statistics.rows, counts, cuts, shares, *scales, Marginals.of(fitted))
 
     @cached_property
     def scales(self) -> dict[int, Scale]:

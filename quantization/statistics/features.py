@@ -1,7 +1,7 @@
 """Per-feature statistics: counts, extremes, moments and the sketch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -86,10 +86,18 @@ class FeatureStats(Summary):
     def filled(self, fill: np.ndarray) -> "FeatureStats":
         """The statistics after replacing missing values by `fill[j]`. A NaN in `fill` leaves that feature as it is."""
         count = np.where(np.isnan(fill), 0, self.missing)
-        value, zero = np.nan_to_num(fill), np.zeros_like(count)
-        low, high = np.where(count, value, np.inf), np.where(count, value, -np.inf)
+        return replace(self.with_repeats(np.nan_to_num(fill), count), missing=self.missing - count)
+
+    def with_repeats(self, value: np.ndarray, count: np.ndarray) -> "FeatureStats":
+        """The statistics with `count[j]` more copies of `value[j]` in each feature."""
+        low, high, zero = np.where(count, value, np.inf), np.where(count, value, -np.inf), np.zeros_like(count)
         sketch = Sketch.of_repeats(value, count)
-        return self.merge(FeatureStats(count, -count, zero, count * (value == 0), low, high, value, zero, sketch))
+        return self.merge(FeatureStats(count, zero, zero, count * (value == 0), low, high, value, zero, sketch))
+
+    def take(self, features: np.ndarray) -> "FeatureStats":
+        """The statistics of some features, which may repeat."""
+        arrays = {name: getattr(self, name)[features] for name in _ARRAYS}
+        return FeatureStats(**arrays, sketch=self.sketch.take(features))
 
 
 class FeatureCollector:

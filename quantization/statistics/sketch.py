@@ -75,6 +75,11 @@ class Sketch(Plain):
         """int64 `[bins, 3]`: one feature's rows of `bins`."""
         return self.bins[self.starts[feature] : self.starts[feature + 1]]
 
+    def take(self, features: np.ndarray) -> "Sketch":
+        """The sketch of some features, which may repeat."""
+        bins = [self.feature_bins(feature) for feature in features.tolist()]
+        return Sketch(self.shifts[features], np.r_[0, np.cumsum(list(map(len, bins)))], np.concatenate(bins))
+
     def merge(self, other: "Sketch") -> "Sketch":
         """The sketch of both sets of rows."""
         if len(other) != len(self):

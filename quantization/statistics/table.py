@@ -1,17 +1,19 @@
 """All statistics of one table, as named summaries that merge independently."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 
 from ..base.layout import Layout
+from ..base.matrices import Matrix
 from ..base.serialization import Plain
 from .cast import CastColumn, CastLoss
 from .classes import ClassCollector, ClassSums, Labels
 from .features import BLOCK_WIDTH, FeatureCollector, FeatureStats
+from .padding import PaddingCounts, without_padding
 from .summary import Collector, Summary, merge_parts
 
 
@@ -44,7 +46,7 @@ class _RowCollector:
 class Statistics(Plain):
     """`parts` holds "rows", a "features_N" per block of features, "classes", and what the scheme asked for.
 
-    It has "cast" if some values were changed by their conversion to float32.
+    It has "cast" if some values were changed by their conversion to float32, and "padding" if a matrix had any.
     """
 
     parts: dict[str, Summary]
@@ -79,6 +81,12 @@ class Statistics(Plain):
         """The error of the conversion to float32. All zero if it was exact."""
         return cast(CastLoss, self.parts.get("cast") or CastLoss.of((), len(self.features)))
 
+    @property
+    def padding(self) -> np.ndarray:
+        """int64 `[width]`: each feature's zeros of padding, which `features` leaves out."""
+        part = cast(PaddingCounts | None, self.parts.get("padding"))
+        return part.counts if part else np.zeros(len(self.features), np.int64)
+
     @cached_property
     def source_variance(self) -> np.ndarray:
         """Each feature's variance as the input holds it, which errors are measured against."""
@@ -87,21 +95,29 @@ class Statistics(Plain):
     def merge(self, other: "Statistics") -> "Statistics":
         """The statistics of both sets of rows.
 
-        A part that only one side has would describe neither, and is dropped. The exception is a `CastLoss`, whose
-        absence means that nothing was lost.
+        A part that only one side has would describe neither, and is dropped. The exceptions are a `CastLoss` and
+        `PaddingCounts`, whose absence means that there was none.
         """
         shared, merged = self.parts.keys() & other.parts.keys(), merge_parts(self.parts, other.parts)
-        return Statistics({name: part for name, part in merged.items() if name in shared or isinstance(part, CastLoss)})
+        shared |= {name for name, part in merged.items() if isinstance(part, CastLoss | PaddingCounts)}
+        return Statistics({name: part for name, part in merged.items() if name in shared})
 
 
 class StatisticsCollector:
-    """Accumulates `Statistics`. `extras` are the additional collectors that the scheme asks for."""
+    """Accumulates `Statistics`. `extras` are the additional collectors that the scheme asks for.
 
-    def __init__(self, layout: Layout, extras: Mapping[str, Collector] | None = None) -> None:
-        self._width = layout.width
+    To those, the padding of `matrices` looks like missing values.
+    """
+
+    def __init__(
+        self, layout: Layout, extras: Mapping[str, Collector] | None = None, matrices: Sequence[Matrix] = ()
+    ) -> None:
+        self._width, self._rows = layout.width, _RowCollector(layout)
+        self._padded = [matrix for matrix in matrices if matrix.padded is not False]
+        self._padding = np.zeros(layout.width, np.int64)
         self._classes: ClassCollector | None = None
         self._cast: dict[str, Summary] = {}
-        self._collectors: dict[str, Collector] = {"rows": _RowCollector(layout), **(extras or {})}
+        self._collectors: dict[str, Collector] = dict(extras or {})
         for first in range(0, max(layout.width, 1), BLOCK_WIDTH):
             self._collectors[f"features_{first:05d}"] = FeatureCollector(first, min(BLOCK_WIDTH, layout.width - first))
 
@@ -109,8 +125,10 @@ class StatisticsCollector:
         """Take float32 `[rows, features]` in either memory order, and the columns whose conversion lost digits."""
         if x.dtype != np.float32 or x.shape[1:] != (self._width,):
             raise ValueError(f"expected float32 [rows, {self._width}], got {x.dtype} {list(x.shape)}")
+        self._rows.add(x)
+        real = without_padding(x, self._padded, self._padding)
         for collector in self._collectors.values():
-            collector.add(x)
+            collector.add(real)
         if casts:
             self._cast = merge_parts(self._cast, {"cast": CastLoss.of(casts, self._width)})
         if labels is not None:
@@ -119,5 +137,11 @@ class StatisticsCollector:
 
     def result(self) -> Statistics:
         """The statistics of the rows added so far."""
-        parts = {name: collector.result() for name, collector in self._collectors.items()} | self._cast
+        parts: dict[str, Summary] = {"rows": self._rows.result()}
+        parts |= {name: collector.result() for name, collector in self._collectors.items()} | self._cast
+        if self._padding.any():
+            parts["padding"] = PaddingCounts(self._padding.copy())
+            for first in range(0, self._width, BLOCK_WIDTH):
+                block = cast(FeatureStats, parts[name := f"features_{first:05d}"])
+                parts[name] = replace(block, missing=block.missing - self._padding[first : first + BLOCK_WIDTH])
         return Statistics({**parts, "classes": self._classes.result()} if self._classes else parts)

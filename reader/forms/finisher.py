@@ -9,7 +9,7 @@ from .decoder import Constants
 
 
 class Finisher(Constants):
-    """Turns float32 `[rows, inputs.folded.width]` into `x`: normalizes what was not folded, marks and fills."""
+    """Turns float32 `[rows, inputs.folded.width]` into `x`: normalizes what was not folded, pads, marks and fills."""
 
     def __init__(self, inputs: ModelInputs) -> None:
         super().__init__()
@@ -24,8 +24,14 @@ class Finisher(Constants):
         self.hold(knots=knots, runs=runs, scores=scores, rises=rises, starts=KNOTS * np.arange(len(remaining.ranked)))
         self.hold(low=remaining.knots[:, 0], high=remaining.knots[:, -1])
         self.hold(marked=inputs.marked, filler=np.zeros(0) if inputs.filler is None else inputs.filler)
+        flags, has_flag = inputs.padding_flags
+        self._pads = bool(has_flag.any())
+        self.hold(padding_flags=flags, has_flag=has_flag)
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
+        is_padding = None
+        if self._pads:
+            is_padding = (self.columns(values, "padding_flags") == 1) & self.integers("has_flag", values)
         if self._has_extras:
             values = values[:, : self._count].contiguous()
         missing = values.isnan() if self._marks or self._fills or self._ranks else values
@@ -35,6 +41,7 @@ class Finisher(Constants):
             scores = self._interpolate(self.columns(values, "ranked"))
             values = self.columns(torch.cat([values, scores], dim=1), "sources")
             values = values.masked_fill(missing, torch.nan)  # Runtimes differ on whether a clamp keeps NaN.
+        values = values if is_padding is None else values.masked_fill(is_padding, 0)
         values = torch.where(missing, self.floats("filler", values), values) if self._fills else values
         if self._marks:
             values = torch.cat([values, self.columns(missing, "marked").to(values.dtype)], dim=1)

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from ...quantization.base.layout import Column
 from ...quantization.errors import ConfigError, did_you_mean, listing
+from ...quantization.inputs.model_inputs import column_shape
 from ..base.batches import packed_matrix, record_batch
 from ..output.folder import OutputTable
 from ..output.gigl import has_gigl_layout
@@ -102,7 +103,10 @@ def _names_beside(kept: list[str], features: list[str]) -> dict[str, str]:
 
 
 def _dense_type(column: Column) -> pa.DataType:
-    return pa.list_(pa.float32(), column.width) if column.vector else pa.float32()
+    kind = pa.float32()
+    for size in reversed(column_shape(column)):
+        kind = pa.list_(kind, size)
+    return kind
 
 
 def _dense_array(x: np.ndarray, column: Column, nulls: bool) -> pa.Array:
@@ -115,4 +119,7 @@ def _dense_array(x: np.ndarray, column: Column, nulls: bool) -> pa.Array:
     if not column.vector:
         return values
     mask = None if missing is None else pa.array(missing.all(axis=1))
-    return pa.FixedSizeListArray.from_arrays(values, column.width, mask=mask)
+    first, *inner = column_shape(column)
+    for size in reversed(inner):
+        values = pa.FixedSizeListArray.from_arrays(values, size)
+    return pa.FixedSizeListArray.from_arrays(values, first, mask=mask)

@@ -287,9 +287,9 @@ class RowStore:
         """Stream all rows in order, decoded a batch at a time. Nothing is mapped, or copied to the cache.
 
         The id, the label and the kept columns come first, then the features under their names in the input. A scalar is
-        float32, a vector a fixed-size list of it, and a sparse feature a struct of `indices` and `values`. A missing
-        value is null. Of a feature that was also kept, the exact copy is `<name>.original`. A categorical column has
-        its values, with null for an unknown one.
+        float32, a vector a fixed-size list of it, a matrix such lists nested, and a sparse feature a struct of
+        `indices` and `values`. A missing value is null. Of a feature that was also kept, the exact copy is
+        `<name>.original`. A categorical column has its values, with null for an unknown one.
 
         Args:
             columns: The names to give, in this order. By default all. Without a dense feature, none is decoded.

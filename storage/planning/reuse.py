@@ -157,6 +157,9 @@ def merge_statistics(table: str, folders: Sequence[str]) -> SavedStatistics:
     for folder in columns:
         if columns[folder] != columns[first]:
             raise ConfigError(f"--statistics: {folder} has other features than {first}.")
+    for name in {name for fit in fits.values() for name in fit.layout.shapes}:  # An earlier release recorded none.
+        if len(shapes := {fit.layout.shapes.get(name) for fit in fits.values()} - {None}) > 1:
+            raise ConfigError(f"--statistics: the column {name!r} has the shapes {listing(sorted(map(str, shapes)))}.")
     for folder, count in Counter(origin.output.folder for origin in origins).most_common(1):
         if count > 1:
             raise ConfigError(f"--statistics names {folder} twice, which would count its rows twice.")
@@ -230,7 +233,7 @@ def _fit_from_statistics(saved: SavedStatistics, config: TableConfig) -> ReusedF
     if config.features and match_names("--features", dense, names) != names:
         raise ConfigError(f"--features differs from those of --statistics ({listing(names)}). Leave it out.")
     spec = TableSpec(
-        columns=list(fits[0].layout.columns),
+        columns=list(max(fits, key=lambda fit: len(fit.layout.shapes)).layout.columns),
         label=saved.label,
         passed=[],
         categorical=_inherited_categorical(saved.fits, config),

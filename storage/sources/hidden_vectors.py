@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...quantization.errors import BadValueError
-from ..base.columns import is_bytes, is_fractional, is_numeric, is_text, is_vector, item_type, plain_array
+from ..base.columns import is_bytes, is_fractional, is_text, item_type
+from .matrices import matrix_item, usual_shape, with_shape
 from .options import InputOptions, Roles
 from .structs import with_nested_fields
 from .text_vectors import as_cells, holds_fractions, is_vector_text, parse_vectors
@@ -15,31 +15,6 @@ from .text_vectors import as_cells, holds_fractions, is_vector_text, parse_vecto
 _SAMPLED_CELLS = 64
 # A few whole numbers are more often a date, a phone number or some tags.
 _FEWEST_INTEGERS = 8
-
-
-def matrix_item(kind: pa.DataType) -> pa.DataType | None:
-    """The type of the numbers in lists of lists. None for any other type."""
-    if not is_vector(kind) or not is_vector(kind := item_type(kind)):
-        return None
-    while is_vector(kind):
-        kind = item_type(kind)
-    return kind if is_numeric(kind) else None
-
-
-def flatten_matrices(array: pa.Array, name: str, problems: list[BadValueError]) -> pa.Array:
-    """One list for each row, in row-major order. A row whose lists differ in length is null, and a problem."""
-    array = plain_array(array)
-    counts, is_ragged = pc.list_value_length(array).fill_null(0).to_numpy(), np.zeros(len(array), bool)
-    values = plain_array(array.flatten())
-    while is_vector(values.type):
-        lengths, owners = pc.list_value_length(values).fill_null(0).to_numpy(), np.repeat(range(len(array)), counts)
-        is_ragged[owners[1:][(np.diff(lengths) != 0) & (np.diff(owners) == 0)]] = True
-        counts, values = np.bincount(owners, lengths, len(array)).astype(np.int64), plain_array(values.flatten())
-    problem = "its lists differ in length, so it is not a matrix. Pad them to one length."
-    problems.extend(BadValueError(row, name, problem) for row in np.flatnonzero(is_ragged).tolist())
-    is_null = is_ragged | array.is_null().to_numpy(zero_copy_only=False)
-    values = values.filter(np.repeat(~is_null, counts)) if is_ragged.any() else values
-    return pa.ListArray.from_arrays(np.r_[0, np.cumsum(counts * ~is_null)], values, mask=pa.array(is_null))
 
 
 def candidates(schema: pa.Schema, roles: Roles) -> pa.Schema:
@@ -74,11 +49,9 @@ def settle_vectors(
     """The schema with lists for the hidden vectors that are features, and the others as `Survey.unread_vectors`."""
     unread, owners = {}, {name: field.name for field in schema for name, _ in with_nested_fields(field)}
     for name in filter(samples.__contains__, owners):
-        values, is_named = samples[name], roles.names_feature(name)
+        values, is_named, shape = samples[name], roles.names_feature(name), tuple[int, ...]()
         if (item := matrix_item(values.type)) is not None:
-            problems: list[BadValueError] = []
-            lengths = pc.list_value_length(flatten_matrices(values, name, problems)).drop_null().to_numpy()
-            is_regular = not problems and len(set(lengths[lengths > 0])) == 1
+            shape, is_regular = usual_shape(values)
             problem = "" if is_regular else "Its lists differ in length: pad them to one shape."
             is_feature = is_named or (is_regular and is_fractional(item) and roles.allows_feature(name))
             if not is_feature and (is_regular or is_fractional(item)):
@@ -98,7 +71,7 @@ def settle_vectors(
             if name in unread:
                 unread[owners[name]] = f"Its field is {name!r}. {unread.pop(name) or 'Name that in --features.'}"
         elif is_feature:
-            schema = schema.set(schema.get_field_index(name), pa.field(name, pa.list_(item)))
+            schema = schema.set(schema.get_field_index(name), with_shape(pa.field(name, pa.list_(item)), shape))
     return schema, unread
 
 

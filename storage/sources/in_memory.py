@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from ...quantization.errors import DataError
-from ..base.columns import is_bytes, is_text, is_vector, item_type, map_items, plain_array, plain_type
-from .hidden_vectors import matrix_item
+from ..base.columns import is_bytes, is_fractional, is_text, is_vector, item_type, map_items, plain_array, plain_type
+from .matrices import Shape, matrix_item, shape_of, shapes_of, usual_shape, with_shape
 from .options import InputOptions, Roles
 from .reshape import Conformer, logical_schema
 from .source import Batch
@@ -19,28 +19,40 @@ _WIDENED_BITS = (pa.int32(), pa.int64(), pa.float64(), pa.binary(), pa.large_bin
 
 
 def conform_batch(
-    data: pa.RecordBatch, roles: Roles, widths: Mapping[str, int], bfloat16: Sequence[str] = ()
+    data: pa.RecordBatch,
+    roles: Roles,
+    widths: Mapping[str, int],
+    bfloat16: Sequence[str] = (),
+    shapes: Mapping[str, Shape] | None = None,
 ) -> pa.RecordBatch:
     """Reshape a batch as the job's readers do a file's.
 
     Struct fields get their dotted names, and Spark vectors become lists, of the given `widths` where known. So do
-    named features that are matrices or vectors in text. The columns that `bfloat16` or `roles.fitted_bfloat16` names
-    become float32.
+    features that are lists of lists, of the given `shapes` where known, and named ones that are vectors in text. The
+    columns that `bfloat16` or `roles.fitted_bfloat16` names become float32.
     """
     if any(pa.types.is_struct(plain_type(kind)) for kind in data.schema.types):
         structs = [
             plain_array(array) if pa.types.is_struct(plain_type(array.type)) else array for array in data.columns
         ]
-        data = _reshaped(pa.record_batch(structs, data.schema.names), InputOptions(), roles, widths)
+        schema = pa.schema(field.with_type(array.type) for field, array in zip(data.schema, structs, strict=True))
+        data = _reshaped(pa.record_batch(structs, schema=schema), InputOptions(), roles, widths)
+    known = shapes_of(data.schema) | dict(shapes or {})
     for index, field in enumerate(data.schema):
+        is_feature, shape = roles.names_feature(field.name), known.get(field.name, ())
         item = pa.float64() if is_text(item_type(field.type)) and widths.get(field.name, 1) > 1 else None
-        if (item := item or matrix_item(field.type)) is not None and roles.names_feature(field.name):
-            vectors = _conformed(data, pa.schema({field.name: pa.list_(item)}), InputOptions())
-            data = data.set_column(index, field.name, vectors.column(0))
+        if item is None and (item := matrix_item(field.type)) is not None and roles.allows_feature(field.name):
+            shape, is_regular = (shape, True) if shape else usual_shape(data.column(index))
+            is_unseen = data.column(index).null_count == len(data)
+            is_feature |= is_fractional(item) and (is_regular or is_unseen)
+        if item is not None and is_feature:
+            flat = with_shape(pa.field(field.name, pa.list_(item)), shape)
+            data = data.set_column(index, flat, _conformed(data, pa.schema([flat]), InputOptions()).column(0))
     if bfloat16 or roles.fitted_bfloat16:
         for index, field in enumerate(data.schema):
             if field.name in roles.fitted_bfloat16 and item_type(field.type) in _WIDENED_BITS:
-                data = data.set_column(index, field.name, _as_16_bits(plain_array(data.column(index)), field.name))
+                bits = _as_16_bits(plain_array(data.column(index)), field.name)
+                data = data.set_column(index, with_shape(pa.field(field.name, bits.type), shape_of(field)), bits)
         data = _reshaped(data, InputOptions(bfloat16=[*bfloat16, *roles.fitted_bfloat16]), roles, widths)
     return data
 

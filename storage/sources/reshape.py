@@ -9,7 +9,7 @@ from ...quantization.base.layout import match_names
 from ...quantization.errors import BadValueError, ConfigError, DataError
 from ..base.batches import record_batch
 from ..base.columns import is_fractional, is_numeric, is_text, is_vector, item_type, map_items, plain_array, plain_type
-from .hidden_vectors import flatten_matrices, matrix_item
+from .matrices import flatten_matrices, matrix_item, shapes_of, with_shapes
 from .options import MATRIX, InputOptions, Patterns, Roles
 from .source import Batch
 from .spark import densify, is_spark_vector
@@ -65,7 +65,7 @@ def logical_schema(
         if item_type(types[name]) not in _HALVES:
             raise ConfigError(f"--bfloat16: the column {name!r} holds {types[name]}, not 16-bit integers or 2 bytes.")
         types[name] = _with_item(types[name], pa.float32())
-    return pa.schema(types)
+    return with_shapes(pa.schema(types), shapes_of(stored))
 
 
 def _find(name: str, columns: dict[str, pa.Array]) -> pa.Array | None:
@@ -125,6 +125,7 @@ class Conformer:
         self._schema, self._constants, self._exact_integers = schema, constants, exact_integers
         self._columns = list(zip(schema.names, schema.types, strict=True))
         self._bfloat16 = Patterns(*bfloat16_patterns(options))
+        self._shapes = shapes_of(schema)
         self._decimal_comma = options.decimal == ","
 
     def __call__(self, batch: Batch) -> Batch:
@@ -144,7 +145,7 @@ class Conformer:
         if is_spark_vector(array.type) and is_vector(kind):
             array = densify(array, name, getattr(kind, "list_size", None), problems)
         elif is_vector(kind) and is_numeric(kind) and matrix_item(array.type) is not None:
-            array = flatten_matrices(array, name, problems)
+            array = flatten_matrices(array, name, problems, self._shapes.get(name, ()))
         elif is_vector(kind) and is_fractional(kind) and is_text(item_type(array.type)):
             array, faults = parse_vectors(as_cells(array), self._decimal_comma)
             problems.extend(BadValueError(row, name, fault) for row, fault in faults)

@@ -1,12 +1,14 @@
 """One schema for files whose columns differ in order, nullability or width."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 import pyarrow as pa
 
 from ...quantization.errors import DataError, listing
-from ..base.columns import is_bytes, is_numeric, is_text, is_vector
+from ..base.columns import is_bytes, is_fractional, is_numeric, is_text, is_vector
+from .matrices import Shape, shapes_of, with_shapes
 from .options import Roles
 from .source import AnyFragment
 from .spark import is_spark_vector
@@ -108,7 +110,24 @@ def unify(
             }
             owners = {kind: file for kind, file in filled.items() if file} or dict([next(iter(owners.items()))])
         fields.append((name, _joint_type(name, owners, roles)))
-    return pa.schema(fields)
+    return with_shapes(pa.schema(fields), _joint_shapes(groups, roles))
+
+
+def _joint_shapes(groups: list[tuple[pa.Schema, list[AnyFragment]]], roles: Roles) -> dict[str, Shape]:
+    """The first shape that is stated for each column. Rows of another size are found later, as bad ones."""
+    first: dict[str, tuple[Shape, AnyFragment]] = {}
+    for schema, members in groups:
+        for name, shape in shapes_of(schema).items():
+            known, owner = first.setdefault(name, (shape, members[0]))
+            is_feature = roles.names_feature(name) or (
+                roles.allows_feature(name) and is_fractional(schema.field(name).type)
+            )
+            if is_feature and shape != known and math.prod(shape) == math.prod(known):
+                raise DataError(
+                    f"the column {name!r} has the shape {list(known)} in {owner.path}, but {list(shape)} in "
+                    f"{members[0].path}. Give it one shape, or leave the column out with --drop."
+                )
+    return {name: shape for name, (shape, _) in first.items()}
 
 
 def _joint_type(name: str, owners: dict[pa.DataType, AnyFragment], roles: Roles) -> pa.DataType:

@@ -11,6 +11,7 @@ from ...quantization.base.layout import Column, Layout
 from ...quantization.errors import BadValueError, DataError
 from ...quantization.statistics.cast import CastColumn
 from ..base.columns import is_numeric, is_vector, plain_array
+from ..sources.matrices import PADDING_ADVICE
 
 
 class Floats(NamedTuple):
@@ -82,6 +83,8 @@ def _vector_values(
             f"the vector has {lengths[row]:,} values, not {column.width:,}. "
             "Give every row the same length (a missing vector is null), or leave the column out with --drop."
         )
+        if column.shape:
+            problem = f"the matrix has {lengths[row]:,} values, not the shape {list(column.shape)}. {PADDING_ADVICE}"
         problems.append(BadValueError(row, column.name, problem))
     complete = bool(whole.all())
     values, exact, too_large = to_floats((array if complete else array.filter(whole)).flatten(), missing_values)

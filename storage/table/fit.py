@@ -2,19 +2,22 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ...quantization.base.layout import Column, Layout
+from ...quantization.base.matrices import matrices_of
 from ...quantization.base.options import FitOptions
 from ...quantization.base.serialization import checked_array, join_arrays, pack_arrays, split_arrays, unpack_arrays
 from ...quantization.codec import Codec, digest
 from ...quantization.errors import BadValueError, ConfigError, did_you_mean, listing
+from ...quantization.fitting import scheme_matrices
 from ...quantization.inputs import Fill, Marks, ModelInputs, Names, Normalize, model_inputs
 from ...quantization.quality.profile import Profile
+from ...quantization.scheme import scheme_names
 from ...quantization.statistics.marginals import Marginals
 from ...quantization.statistics.table import Statistics
 from ..categories.values import read_categories
@@ -53,6 +56,9 @@ class Fit:
         if self.layout.width != self.codec.width:
             raise ValueError(f"{self.layout.width} features for a codec of {self.codec.width}")
         self.codec.frame_columns = [self.layout.feature_names, list(self.layout.spans)]
+        if self.layout.shapes:  # A fit may come from a user's scheme that is not installed here.
+            describe = scheme_matrices if self.codec.scheme in scheme_names() else matrices_of
+            self.codec.matrices = describe(self.layout, self.fit_options)
 
     @cached_property
     def fit_id(self) -> str:
@@ -68,7 +74,7 @@ class Fit:
     @property
     def format_version(self) -> int:
         """The lowest version of the stored format that can express a table with this fit."""
-        return 2 if self.vocabularies else 1
+        return 2 if self.vocabularies or self.codec.padding else 1
 
     def vocabulary(self, name: str) -> Vocabulary:
         """The `Vocabulary` of a categorical column. Raises `ConfigError` if there is no such column."""
@@ -148,7 +154,7 @@ class Fit:
     def matrix(self, columns: Any) -> np.ndarray:
         """float32 `[rows, features]` from columns found by name, in any form that `encode` takes."""
         roles = Roles(features=tuple(self.layout.spans), fitted_bfloat16=tuple(self.bfloat16))
-        batch = conform_batch(request_batch(columns, self.layout), roles, self.layout.widths)
+        batch = conform_batch(request_batch(columns, self.layout), roles, self.layout.widths, (), self.layout.shapes)
         for name in sorted(self.layout.spans.keys() - set(batch.schema.names)):
             raise absent_column(name, set(batch.schema.names) - self.layout.spans.keys())
         x, problems, _ = feature_matrix(batch, self.layout, self.missing_values)
@@ -199,9 +205,11 @@ class Fit:
         if self.vocabularies:
             plain["categories"] = [vocabulary.to_plain() for vocabulary in self.vocabularies.values()]
         tree, arrays = split_arrays(plain)
-        columns = [asdict(column) for column in self.layout.columns]
+        columns = [replace(column, shape=()).to_plain() for column in self.layout.columns]
         head = {"format_version": self.format_version, "fit_id": self.fit_id, "options": self.options}
         head |= {"columns": columns, "bfloat16": self.bfloat16, "missing_values": self.missing_values}
+        if self.layout.shapes:  # Apart from `columns`, where earlier releases refuse a key that they do not know.
+            head["shapes"] = self.layout.shapes
         return json.dumps(head | tree, indent=1).encode(), pack_arrays(arrays)
 
     @classmethod
@@ -211,7 +219,8 @@ class Fit:
         parts = {key: tree[key] for key in ("codec", "means", "sparse")} | {"profiles": tree.get("profiles", [])}
         parts |= {"marginals": tree.get("marginals"), "categories": tree.get("categories", [])}
         plain = join_arrays(parts, unpack_arrays(arrays))
-        layout = Layout(tuple(Column(**column) for column in tree["columns"]))
+        shapes = tree.get("shapes", {})
+        layout = Layout(tuple(Column(**column, shape=shapes.get(column["name"], ())) for column in tree["columns"]))
         sparse = [SparseFit.from_plain(part) for part in plain["sparse"]]
         fit = cls(layout, Codec.from_plain(plain["codec"]), plain["means"], tree["options"], sparse)
         fit.bfloat16, fit.missing_values = tree.get("bfloat16", []), tree.get("missing_values", [])

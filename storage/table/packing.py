@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from ...quantization.base.matrices import matrices_of
 from ...quantization.base.options import FitOptions
 from ...quantization.codec import Codec
 from ...quantization.errors import BadValueError, ConfigError, DataError
-from ...quantization.fitting import fit_statistics
+from ...quantization.fitting import fit_statistics, scheme_matrices, stats_to_fit
 from ...quantization.kernels.memory import row_major
 from ...quantization.quality.damage import DamageMeter
 from ...quantization.rotation.groups import SAMPLE
@@ -163,7 +164,8 @@ class TableCollector:
         extras = dict(get_scheme(options.scheme).collectors(layout, options)) if options and layout.width else {}
         if spec.needs_sample and layout.width:
             extras.setdefault(SAMPLE, SampleCollector(layout.width))
-        self._dense = StatisticsCollector(layout, extras)
+        matrices = scheme_matrices(layout, options) if options else matrices_of(layout, spec.fit_options)
+        self._dense = StatisticsCollector(layout, extras, matrices)
         self._sparse = [SparseCollector() for _ in spec.sparse]
         self._counters = [ValueCounter(column.kind, spill_folder) for column in spec.categorical]
 
@@ -234,7 +236,7 @@ def fit_table(spec: TableSpec, statistics: Statistics) -> Fit:
         SparseFit.fitted(name, sparse_stats(statistics, index), spec.options, spec.sparse_size.get(name))
         for index, name in enumerate(spec.sparse)
     ]
-    means = statistics.features.exact_mean
+    means = stats_to_fit(statistics, layout, options).exact_mean
     fit = Fit(layout, codec, means, spec.options.to_plain(), sparse, spec.bfloat16, spec.missing_values)
     for index, column in enumerate(spec.categorical):
         fit.vocabularies[column.name] = Vocabulary.fitted(column, value_counts(statistics, index))

@@ -9,11 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...quantization.base.layout import Column, Layout
-from ...quantization.errors import DataError, did_you_mean, listing
+from ...quantization.errors import BadValueError, DataError, did_you_mean, listing
 from ..base.batches import record_batch
 from ..base.columns import plain_array
 from ..categories.column import Categorical
 from ..categories.vocabulary import values_array
+from ..sources.matrices import other_shape, shape_of
 
 
 def request_batch(data: Any, layout: Layout) -> pa.RecordBatch:
@@ -31,6 +32,8 @@ def request_batch(data: Any, layout: Layout) -> pa.RecordBatch:
         column = features.get(str(name), Column(str(name)))
         try:
             arrays[column.name] = _as_arrow(columns(name), column, in_frame=getattr(data, "ndim", 0) == 2)
+        except BadValueError:
+            raise
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             raise DataError(f"the column {column.name!r} does not hold numbers: {error}") from None
     for parent in sorted(parents & arrays.keys() - features.keys()):
@@ -130,21 +133,33 @@ def _columns(data: Any) -> tuple[list[Any], Callable[[Any], Any]]:
 
 
 def _as_arrow(values: Any, column: Column, in_frame: bool) -> pa.Array:
+    if hasattr(values, "__arrow_c_stream__") and not (hasattr(values, "iloc") or isinstance(values, pa.ChunkedArray)):
+        values = pa.chunked_array(values)
     if isinstance(values, pa.ChunkedArray | pa.Array):
+        _check_shape(shape_of(pa.field(column.name, values.type)), column, 0)
         return plain_array(values)
-    if hasattr(values, "__arrow_c_stream__") and not hasattr(values, "iloc"):
-        return plain_array(pa.chunked_array(values))
     if hasattr(values, "iloc") and values.ndim == 1 and (in_frame or not _is_one_value(values.array, column)):
-        return plain_array(pa.array(values, from_pandas=True))
+        if not (column.vector and any(getattr(cell, "ndim", 0) > 1 for cell in values)):
+            return plain_array(pa.array(values, from_pandas=True))
+        values = _Cells(values)
     values = _as_numpy(values)
     if not isinstance(values, _Cells) and _is_one_value(values, column):
         values = values[None] if isinstance(values, np.ndarray) else [values]
     if not isinstance(values, np.ndarray):
-        cells = map(_as_numpy, values)
+        cells = list(map(_as_numpy, values))
+        for row, cell in enumerate(cells if column.shape else ()):
+            _check_shape(getattr(cell, "shape", ()), column, row)
         return pa.array([cell.ravel() if isinstance(cell, np.ndarray) else cell for cell in cells], from_pandas=True)
+    _check_shape(values.shape[1:], column, 0)
     if values.ndim > 1 and (width := int(np.prod(values.shape[1:]))):
         return pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), width)
     return pa.array(values, from_pandas=True)
+
+
+def _check_shape(shape: tuple[int, ...], column: Column, row: int) -> None:
+    """A matrix may also come flat, in row-major order."""
+    if column.shape and len(shape) > 1 and shape != column.shape:
+        raise BadValueError(row, column.name, other_shape(shape, column.shape))
 
 
 def _as_numpy(values: Any) -> Any:
@@ -161,6 +176,13 @@ def _is_one_value(values: Any, column: Column) -> bool:
     """Whether this is one row's number, vector or struct, rather than a column of them."""
     if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
         return True
+    if column.shape:
+        axes, cell = list[int](), values
+        while hasattr(cell, "__len__") and not isinstance(cell, str | bytes | Mapping) and getattr(cell, "ndim", 1) > 0:
+            axes.append(len(cell))
+            cell = next((item for item in cell if item is not None), None)
+        if len(axes) > 1:  # Rows that are flat have two axes too.
+            return tuple(axes) == column.shape or (len(axes) == len(column.shape) and axes[1:] != [column.width])
     if not column.vector or column.width == 1:
         return False
     if isinstance(values, np.ndarray) and values.dtype != object:

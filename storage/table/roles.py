@@ -1,14 +1,15 @@
 """Deciding what each input column is: a feature, an id, a label, passed through or dropped."""
 
+import math
 import shlex
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import Field
+from pydantic import Field, field_serializer
 
 from ...quantization.base.layout import Column, Layout, match_names
 from ...quantization.base.options import ByName, FitOptions, Names, Options, Stored
@@ -27,6 +28,7 @@ from ..base.columns import (
 )
 from ..base.records import Record, SparingRecord, decode_schema, encode_schema
 from ..categories.column import MAX_CATEGORIES, Categorical, original_name
+from ..sources.matrices import other_shape, shape_of, with_shapes
 from ..sources.options import InputOptions, Patterns, Roles
 from ..sources.reshape import bfloat16_patterns
 from .categorical import check_fitted, choose_categorical, with_limits
@@ -125,6 +127,10 @@ class TableSpec(SparingRecord):
     needs_sample: bool = False
     """Whether pass 1 keeps a row sample under any scheme, so that a gate has an error to judge without pass 2."""
 
+    @field_serializer("columns")
+    def _plain_columns(self, columns: list[Column]) -> list[dict[str, Any]]:
+        return [column.to_plain() for column in columns]
+
     @cached_property
     def layout(self) -> Layout:
         """Where each feature column lies in the feature matrix."""
@@ -216,6 +222,7 @@ def resolve(
     edges = None
     if roles.src and roles.dst:
         edges = Edges(src=roles.src, dst=roles.dst, src_table=roles.src_table, dst_table=roles.dst_table)
+    used = pa.schema([schema.field(name) for name in sorted(coded.union(passed))])
     spec = TableSpec(
         columns=columns,
         id=keys.get("id"),
@@ -228,7 +235,7 @@ def resolve(
         unpacked_vectors=[*(name for name in left_out if is_vector(schema.field(name).type)), *(unread_vectors or ())],
         sparse=sparse,
         sparse_size=roles.sparse_size,
-        source_schema=encode_schema(pa.schema([schema.field(name) for name in sorted(coded.union(passed))])),
+        source_schema=encode_schema(with_shapes(used, {column.name: column.shape for column in columns})),
         options=options,
         bfloat16=sorted(name for name in coded if name in bfloat16),
         missing_values=fit.missing_values if fit else reading.missing_values if reading else [],
@@ -302,6 +309,8 @@ def _describe(field: pa.Field, sample: Callable[[pa.Field], Iterable[pa.Array]])
         raise ConfigError(f"the column {field.name!r} holds {field.type}, so it cannot be a feature. Leave it out.")
     if not is_vector(kind):
         return Column(field.name)
+    if shape := shape_of(field):
+        return Column.of_shape(field.name, shape)
     if pa.types.is_fixed_size_list(kind) and kind.list_size:
         return Column(field.name, kind.list_size, vector=True)
     for values in sample(field):
@@ -324,6 +333,9 @@ def _fitted_columns(schema: pa.Schema, fit: Fit, named: list[str]) -> list[Colum
         kind = schema.field(column.name).type
         if not is_numeric(kind) or (column.width > 1 and not is_vector(kind) and not pa.types.is_null(kind)):
             raise DataError(f"the column {column.name!r} holds {kind}, but the fit has {column.width} numbers there.")
+        shape = shape_of(schema.field(column.name))
+        if shape and column.shape not in ((), shape) and math.prod(shape) == column.width:  # Otherwise each row is bad.
+            raise DataError(f"the column {column.name!r} differs from the fit's: {other_shape(shape, column.shape)}")
     sparse = [*(feature.name for feature in fit.sparse), *fit.vocabularies]
     exact = [name for name in named if name in present and name not in sparse]
     if set(exact) - set(wanted) or (named and set(wanted) - set(match_names("--features", named, [*present, *sparse]))):

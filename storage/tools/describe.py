@@ -52,6 +52,11 @@ def describe_columns(table: OutputTable, fit: Fit) -> dict[str, list[str]]:
     return {"feature_columns": features, "left_out_columns": left_out}
 
 
+def _describe_matrices(fit: Fit) -> list[dict[str, Any]]:
+    padded = set(fit.codec.padding.columns.tolist() if fit.codec.padding else ())
+    return [{"name": m.name, "shape": list(m.shape), "padded": m.start in padded} for m in fit.codec.matrices]
+
+
 def _describe_table(table: OutputTable, run_name: str | None, sizes: Sizes) -> dict[str, Any]:
     entry, fit, quality, classes = table.entry, table.fit(), table.read_quality(), table.class_means()
     rows, errors, named_run = entry.rows if entry.runs else quality.rows, quality.model_dump(include=_ERRORS), {}
@@ -72,6 +77,7 @@ def _describe_table(table: OutputTable, run_name: str | None, sizes: Sizes) -> d
         "fit_rows": entry.fit_rows,
         "feature_names": fit.feature_names,
         **describe_columns(table, fit),
+        **({"matrices": _describe_matrices(fit)} if fit.layout.shapes else {}),
         "bytes_per_row": entry.bytes_per_row,
         "float32_bytes": 4 * rows * fit.codec.width,
         "packed_bytes": rows * entry.bytes_per_row,

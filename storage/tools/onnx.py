@@ -164,7 +164,7 @@ def _finish(graph: _Graph, inputs: ModelInputs, values: str) -> str:
     if inputs.is_folded and inputs.filler is None:
         return values
     remaining, sources = inputs.remaining, np.arange(len(inputs.features))
-    values = graph.columns(values, sources)
+    decoded, values = values, graph.columns(values, sources)
     missing = graph.add("IsNaN", values)
     if remaining.is_scaled.any():
         values = graph.add("Div", graph.add("Sub", values, remaining.shift), remaining.scale)
@@ -173,6 +173,10 @@ def _finish(graph: _Graph, inputs: ModelInputs, values: str) -> str:
         sources[remaining.ranked] = len(sources) + np.arange(len(remaining.ranked))
         values = graph.columns(graph.add("Concat", values, scores, axis=1), sources)
         values = graph.nan_where(graph.cast(missing, np.int32), values)  # Runtimes differ on whether Max keeps NaN.
+    if inputs.padded.size:
+        flags, has_flag = inputs.padding_flags
+        is_padding = graph.add("And", graph.add("Equal", graph.columns(decoded, flags), np.float32(1)), has_flag)
+        values = graph.add("Where", is_padding, np.float32(0), values)
     if inputs.filler is not None:
         values = graph.add("Where", missing, inputs.filler, values)
     if len(inputs.marked):

@@ -15,11 +15,12 @@ from ....quantization.errors import ConfigError, DataError, FeatpackError, listi
 from ....quantization.kernels.frames import as_numpy, hugging_face_view, is_hugging_face
 from ...base.columns import with_index_columns
 from ..files.format import stated_index
+from ..matrices import Shape, shapes_of, with_shapes
 from ..options import MATRIX, InputOptions
 from ..reshape import Conformer
 from ..source import Batch
 from ..unify import check_distinct, simple_type
-from .rows import Ignores, cells_array, copy_row, row_fields, rows_batch
+from .rows import Ignores, cells_array, cells_shape, copy_row, row_fields, rows_batch
 
 _SLICE_BYTES = 2**24
 _PROBED_ROWS = 64
@@ -51,7 +52,8 @@ class MemoryChunk:
         """The columns, in the types of `simple_type`."""
         stored = self._start.schema
         check_distinct(stored.names, self.path)
-        return pa.schema(((field.name, simple_type(field.type)) for field in stored), stored.metadata)
+        simple = pa.schema(((field.name, simple_type(field.type)) for field in stored), stored.metadata)
+        return with_shapes(simple, shapes_of(stored))
 
     @cached_property
     def weight(self) -> int:
@@ -122,11 +124,18 @@ def _frame_table(frame: Any, ignores: Ignores) -> pa.Table:
     names = list(frame.columns)
     objects = {at: name for at, name in enumerate(names) if dtypes[at].lower() == "object"}
     table = pa.table(frame[[name for at, name in enumerate(names) if at not in objects]])
-    columns, labels = table.columns, table.column_names
+    columns, labels, shapes = table.columns, table.column_names, shapes_of(table.schema)
     for at, name in objects.items():
-        columns.insert(at, _cells(str(name), frame[name], ignores))
+        array, shapes[str(name)] = _cells(str(name), frame[name], ignores)
+        columns.insert(at, array)
         labels.insert(at, str(name))
-    return pa.Table.from_arrays(columns, labels, metadata=table.schema.metadata)
+    return _shaped(pa.Table.from_arrays(columns, labels, metadata=table.schema.metadata), shapes)
+
+
+def _shaped(table: pa.Table, shapes: Mapping[str, Shape]) -> pa.Table:
+    if not any(len(shape) > 1 for shape in shapes.values()):
+        return table
+    return pa.Table.from_arrays(table.columns, schema=with_shapes(table.schema, shapes))
 
 
 def _arrow_table(path: str, data: Any, ignores: Ignores) -> pa.Table:
@@ -168,32 +177,35 @@ def columns_chunk(path: str, columns: Mapping[Any, Any], ignores: Ignores) -> Me
                 f"the series {first!r} and {second!r} of {path} have different indexes. Pass a data frame of them to "
                 "pair their values by index, or their .to_numpy() to pair them by position."
             )
-    held = [(str(name), _sliceable(str(name), values, ignores)) for name, values in columns.items()]
+    held = [(str(name), *_sliceable(str(name), values, ignores)) for name, values in columns.items()]
+    shapes = {name: shape for name, _, shape in held}
 
     def convert(start: int, stop: int) -> pa.Table:
-        arrays = [_column_array(name, values[start:stop]) for name, values in held]
-        return pa.Table.from_arrays(arrays, [name for name, _ in held])
+        arrays = [_column_array(name, values[start:stop]) for name, values, _ in held]
+        return _shaped(pa.Table.from_arrays(arrays, [name for name, *_ in held]), shapes)
 
     return MemoryChunk(path, max(lengths, default=0), convert)
 
 
-def _sliceable(name: str, values: Any, ignores: Ignores) -> Any:
-    """A column whose every slice has one type. An array or a tensor is that already."""
+def _sliceable(name: str, values: Any, ignores: Ignores) -> tuple[Any, Shape]:
+    """A column whose every slice has one type, as an array's do. And the shape of its cells, if Arrow will lose it."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values
+        return values, ()
     if str(getattr(values, "dtype", "")).lower() != "object":
         with suppress(*_ARROW_ERRORS):
             if hasattr(values, "__arrow_c_stream__"):
-                return pa.chunked_array(values)
+                return pa.chunked_array(values), ()
             if hasattr(values, "__arrow_array__"):
-                return pa.array(values)
+                return pa.array(values), ()
         if hasattr(values, "shape") and hasattr(values, "dtype"):
-            return values
+            return values, tuple(values.shape[1:])
     return _cells(name, values, ignores)
 
 
-def _cells(name: str, values: Iterable[Any], ignores: Ignores) -> pa.Array:
-    return cells_array(name, list(copy_row(dict(enumerate(values))).values()), ignores)
+def _cells(name: str, values: Iterable[Any], ignores: Ignores) -> tuple[pa.Array, Shape]:
+    cells = list(copy_row(dict(enumerate(values))).values())
+    array = cells_array(name, cells, ignores)
+    return array, cells_shape(name, cells, array.type, ignores)
 
 
 def _column_array(name: str, values: Any) -> pa.Array | pa.ChunkedArray:

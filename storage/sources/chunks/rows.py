@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +17,9 @@ import pyarrow as pa
 from ....quantization.errors import DataError
 from ....quantization.kernels.frames import as_numpy
 from ...base.batches import record_batch, shown
+from ...base.columns import is_fractional
 from ..files.format import row_place
+from ..matrices import Shape, with_shapes
 
 # The schema of a batch of rows has under this key the keys of its widest row, and of each column's widest dict.
 _WIDEST_KEYS = b"featpack.widest_keys"
@@ -30,6 +33,18 @@ Ignores = Callable[[str], bool]
 """Whether a column is dropped, so that its values need not have one type."""
 KeyPath = tuple[str, ...]
 """The keys that lead to a nested dict. Empty for the row itself."""
+
+
+class _Flattened(np.ndarray):
+    """A matrix as Arrow takes it, in one dimension."""
+
+    matrix_shape: Shape
+
+    @classmethod
+    def of(cls, matrix: np.ndarray) -> "_Flattened":
+        flat = np.asarray(matrix).flatten().view(cls)
+        flat.matrix_shape = matrix.shape
+        return flat
 
 
 def row_fields(value: Any) -> Mapping[Any, Any] | None:
@@ -61,7 +76,7 @@ def _plain(value: Any) -> Any:
         array = as_numpy(value)
         if np.ma.isMaskedArray(array):
             return array.tolist()
-        return array.flatten() if array.ndim else array[()]
+        return _Flattened.of(array) if array.ndim > 1 else array.flatten() if array.ndim else array[()]
     return value.to_utc_datetime(has_tz=True) if hasattr(value, "to_utc_datetime") else value  # Beam's Timestamp
 
 
@@ -106,12 +121,14 @@ def rows_batch(rows: Sequence[Mapping[Any, Any]], ignores: Ignores) -> pa.Record
     for name in (name for name in set(chain(*key_lists)) if not isinstance(name, str)):
         raise DataError(f"a row has the key {name!r}, but the names of columns are strings.")
     arrays, widest = {}, dict[KeyPath, list[str]]({(): _widest(key_lists)})
+    shapes = {}
     for name in key_order(key_lists, chain(*key_lists)):
         cells = [row.get(name) for row in rows]
         arrays[name] = cells_array(name, cells, ignores, are_numbered=False)
+        shapes[name] = cells_shape(name, cells, arrays[name].type, ignores)
         widest.update(_nested_keys((name,), arrays[name].type, cells))
     schema = pa.schema((name, array.type) for name, array in arrays.items())
-    return record_batch(list(arrays.values()), with_widest_keys(schema, widest), len(rows))
+    return record_batch(list(arrays.values()), with_widest_keys(with_shapes(schema, shapes), widest), len(rows))
 
 
 def cells_array(name: str, cells: list[Any], ignores: Ignores, *, are_numbered: bool = True) -> pa.Array:
@@ -129,6 +146,18 @@ def cells_array(name: str, cells: list[Any], ignores: Ignores, *, are_numbered: 
     if pa.types.is_decimal(item) and item.scale <= _NUMERIC.scale and item.precision - item.scale <= 29:
         return array.cast(_NUMERIC if item == array.type else pa.list_(_NUMERIC))
     return array
+
+
+def cells_shape(name: str, cells: list[Any], kind: pa.DataType, ignores: Ignores) -> Shape:
+    """The usual shape of the cells that were arrays of several axes, which `cells_array` gave the type `kind`."""
+    if not pa.types.is_list(kind):
+        return ()
+    shapes = Counter(cell.matrix_shape for cell in cells if isinstance(cell, _Flattened))
+    usual = max(shapes, key=shapes.__getitem__, default=())
+    for shape in shapes.keys() - {usual} if is_fractional(kind) and not ignores(name) else ():
+        if math.prod(shape) == math.prod(usual):  # A row of another size is found later, as a bad one.
+            raise DataError(f"the column {name!r} has the shapes {list(usual)} and {list(shape)}. Give it one.")
+    return usual
 
 
 def _inferred(cells: list[Any]) -> pa.Array:

@@ -6,13 +6,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...base.columns import is_fractional, is_numeric, is_vector
+from ..matrices import shapes_of, with_shapes
 from ..options import Patterns, Roles
 from ..source import AnyFragment
 from ..unify import unify
 from .rows import KeyPath, key_order, widest_keys
 
-_WIDER = {pa.int64(): [pa.uint64(), pa.float64()], pa.list_(pa.int64()): [pa.list_(pa.float64())]}
 _SPARSE = pa.struct({"indices": pa.list_(pa.int64()), "values": pa.list_(pa.float64())})
+
+
+def _wider(kind: pa.DataType) -> list[pa.DataType]:
+    """The types that whole numbers, or lists of them at any depth, take if other rows need them."""
+    if kind == pa.int64():
+        return [pa.uint64(), pa.float64()]
+    return [pa.list_(item) for item in _wider(kind.value_type)[-1:]] if pa.types.is_list(kind) else []
 
 
 def joint_schema(
@@ -24,7 +31,7 @@ def joint_schema(
     widest = [widest_keys(schema) for schema, _ in groups]
 
     def widen(field: pa.Field) -> pa.Field:
-        kinds = [kind for kind in _WIDER.get(field.type, ()) if (field.name, kind) in seen]
+        kinds = [kind for kind in _wider(field.type) if (field.name, kind) in seen]
         is_id = field.name in (roles.id, *roles.endpoints)  # A float would round a long id.
         return field.with_type(kinds[0]) if kinds and not (is_id and is_fractional(kinds[0])) else field
 
@@ -38,7 +45,8 @@ def joint_schema(
         return pa.struct([(name, ordered((*path, name), kind.field(name).type)) for name in names])
 
     schema = unify([(pa.schema(map(widen, schema)), members) for schema, members in groups], roles, has_value)
-    return with_sparse_types(without_null_holders(pa.schema(ordered((), pa.struct(schema)))), roles)
+    joint = with_shapes(pa.schema(ordered((), pa.struct(schema))), shapes_of(schema))
+    return with_sparse_types(without_null_holders(joint), roles)
 
 
 def without_null_holders(schema: pa.Schema) -> pa.Schema:
@@ -58,7 +66,7 @@ def with_sparse_types(schema: pa.Schema, roles: Roles) -> pa.Schema:
     for name in roles.sparse:
         forms = _sparse_forms(name)
         types |= {column: forms[column] for column in forms.keys() & types.keys() if _has_no_values(types[column])}
-    return pa.schema(types)
+    return with_shapes(pa.schema(types), shapes_of(schema))
 
 
 def _sparse_forms(name: str) -> dict[str, pa.DataType]:
@@ -98,5 +106,5 @@ def with_missing_vectors(batch: pa.RecordBatch, names: Iterable[str]) -> pa.Reco
         vectors = batch.column(name)
         if (is_empty := pc.equal(pc.list_value_length(vectors), 0)).true_count:
             nulled = pc.if_else(is_empty, pa.scalar(None, vectors.type), vectors)
-            batch = batch.set_column(batch.schema.get_field_index(name), name, nulled)
+            batch = batch.set_column(batch.schema.get_field_index(name), batch.schema.field(name), nulled)
     return batch

@@ -22,6 +22,7 @@ from featpack.quantization import (
 )
 from featpack.quantization.base.serialization import from_bytes, to_bytes
 from featpack.quantization.forms import Mask, Raw, Segment
+from featpack.quantization.forms.padding import Padding
 from featpack.quantization.kernels.memory import gather_bytes, row_addresses, scatter_columns, transpose
 from featpack.quantization.statistics.summary import Summary
 from featpack.quantization.statistics.table import RowCounts
@@ -41,6 +42,7 @@ BUILDERS = {
     "rotated": lambda: fit(normal(400, WIDTH), "pca", bits=2).segments[0],
     "raw": lambda: Raw(np.arange(WIDTH)),
     "mask": lambda: Mask(np.arange(WIDTH), np.arange(WIDTH), np.zeros(WIDTH)),
+    "padding": lambda: Padding(np.arange(WIDTH), np.arange(WIDTH) // 4, np.zeros(WIDTH)),
 }
 every_form = pytest.mark.parametrize("name", BUILDERS)
 
@@ -117,6 +119,7 @@ def test_any_strides_and_number_types_give_the_same_result(name):
             np.testing.assert_array_equal(out, expected)
     values = segment.reference_decode(expected)
     values = np.where(values, np.float32(np.nan), np.float32(0)) if name == "mask" else values
+    values = np.zeros((ROWS, WIDTH), np.float32) if name == "padding" else values
     for source in (expected, np.asfortranarray(expected), np.repeat(row_addresses(packed := expected.copy()), 2)[::2]):
         for out in strided(ROWS, WIDTH, np.float32):
             segment.decode(source, out)
@@ -124,7 +127,7 @@ def test_any_strides_and_number_types_give_the_same_result(name):
     np.testing.assert_array_equal(packed, expected)
 
 
-@pytest.mark.parametrize("name", [name for name in BUILDERS if name not in ("raw", "mask")])
+@pytest.mark.parametrize("name", [name for name in BUILDERS if name not in ("raw", "mask", "padding")])
 def test_a_missing_value_is_not_given_a_code(name):
     segment, x = build(name), X.copy()
     x[7, 33] = np.nan

@@ -49,9 +49,10 @@ def strangers_decoder(folder, name):
         if segment["form"] == "raw":
             size = 4 * len(columns)
             x[:, columns] = rest[:, :size].copy().view("<f4")
-        elif segment["form"] == "mask":
+        elif segment["form"] in ("mask", "padding"):
             size = segment["slots"].max() // 8 + 1
-            x[:, columns] = np.where(np.unpackbits(rest, axis=1)[:, segment["slots"]], np.nan, x[:, columns])
+            value = np.nan if segment["form"] == "mask" else 0
+            x[:, columns] = np.where(np.unpackbits(rest, axis=1)[:, segment["slots"]], value, x[:, columns])
         else:
             widths = np.broadcast_to(segment["bits"], len(columns))
             size, codes = -(-widths.sum() // 8), read_codes(rest, widths, segment["order"])
@@ -110,6 +111,31 @@ def test_version_1_opens_whole(old, tmp_path):
     more = shutil.copy(FIXTURE / "input.parquet", tmp_path / "more.parquet")
     run(Config(tables={"clip": {"input": more}}, output=old, append=True))
     assert same_bits(RowStore(old, "clip").decode(slice(None)), np.tile(expected["clip"], (2, 1)))
+
+
+def test_version_2_decodes_and_encodes_as_it_did(tmp_path):
+    fixture = FIXTURE.with_name("format-2")
+    folder = shutil.copytree(fixture / "output", tmp_path / "out")
+    expected, source = np.load(fixture / "expected.npz"), pq.read_table(fixture / "input.parquet")
+    store, fit = FeatureStore(folder), load_fit(folder)
+    assert verify(Output(folder), source=[str(fixture / "input.parquet")]) == []
+    assert Output(folder).manifest.format_version == 2 and store.shapes["history"] == (3, 2)
+    assert same_bits(store[:].numpy(), expected["x"]) and same_bits(strangers_decoder(folder, "default"), expected["x"])
+    np.testing.assert_array_equal(fit.encode(source), store.packed(slice(None)))
+    for name, codes in fit.codes(source).items():
+        assert codes.tolist() == store.batch_column(name).tolist() == expected[name].tolist()
+    assert list(store.vocabulary("country")) == [None, None, "jp", "日本"]
+    assert run_fit(Config(statistics=folder, output=tmp_path / "refit")).tables["default"].fit_id == fit.fit_id
+
+
+def test_the_page_is_enough_to_read_a_vocabulary():
+    folder = FIXTURE.with_name("format-2") / "output"
+    path = folder / json.loads((folder / "manifest.json").read_text())["tables"]["default"]["fit"]
+    arrays = np.load(path.with_suffix(".npz"))
+    fit = json.loads(path.read_text(), object_hook=lambda node: arrays.get(node.get("$array", ""), node))
+    country, shop, _ = (column["values"] for column in fit["categories"])
+    assert [part.tobytes().decode() for part in np.split(country["bytes"], country["offsets"][1:-1])] == ["jp", "日本"]
+    assert shop["numbers"].tolist() == [-5, 7, 9]
 
 
 def test_summaries_open_in_a_process_that_has_run_no_job():

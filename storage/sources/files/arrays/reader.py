@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from .....quantization.errors import ConfigError, DataError, did_you_mean, listing
 from ....base.batches import MAX_RECORD_BYTES, record_batch
+from ...matrices import with_shape
 from ...options import MATRIX, InputOptions, Roles
 from ...source import Batch, Piece
 from ..format import FormatSurvey, TypedFormat, each_file
@@ -180,7 +181,9 @@ def _fields(name: str, array: _Member) -> list[pa.Field]:
         empty = _columns(name, np.empty((0, *array.shape[1:]), array.dtype))
     except pa.ArrowException:
         raise DataError(f"it holds {array.dtype}. Save the array as float16, float32 or float64.") from None
-    return [pa.field(column, values.type) for column, values in empty.items()]
+    is_record = bool(array.dtype.names) and len(array.shape) == 1
+    shapes = {column: array.dtype[column].shape if is_record else array.shape[1:] for column in empty}
+    return [with_shape(pa.field(column, values.type), shapes[column]) for column, values in empty.items()]
 
 
 def _is_compressed(member: _Member) -> bool:
