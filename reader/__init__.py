@@ -8,6 +8,7 @@ from .gigl.dataset import GiglDataset
 from .gigl.dequantizer import GiglDequantizer
 from .graphs.collate import EgoCollator, SubgraphCollator
 from .graphs.packed_graph import PackedGraph
+from .requests import RequestEncoder
 from .store import FeatureStore
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "PackedEmbeddingBag",
     "PackedFeature",
     "PackedGraph",
+    "RequestEncoder",
     "SparseFeature",
     "SubgraphBatch",
     "SubgraphCollator",

@@ -28,6 +28,7 @@ PARTS = {
     "small_pack": "in_memory",
     "packed_iterator": "in_memory",
     "tables": "tables",
+    "many_categories": "categories",
     "selections": "selections",
     "normalizing": "normalize",
     "bags": "embeddings",

@@ -11,16 +11,19 @@ from ...storage.categories.vocabulary import has_unknown
 class ColumnValues:
     """Reads the input's values of a pass-through or categorical column from the shards.
 
+    Without a `fit`, no column holds codes.
+
     Attributes:
         stored: The shards' column that it reads. For a categorical column that was also kept, the exact copy.
         vocabulary: Set if `stored` holds codes.
         type: The type of the values.
     """
 
-    def __init__(self, name: str, schema: pa.Schema, fit: Fit) -> None:
-        has_copy = name in fit.vocabularies and original_name(name) in schema.names
+    def __init__(self, name: str, schema: pa.Schema, fit: Fit | None) -> None:
+        vocabularies = fit.vocabularies if fit else {}
+        has_copy = name in vocabularies and original_name(name) in schema.names
         self.name, self.stored = name, original_name(name) if has_copy else name
-        self.vocabulary = fit.vocabularies.get(self.stored)
+        self.vocabulary = vocabularies.get(self.stored)
         self.type = schema.field(self.stored).type
         if self.vocabulary is not None:
             self.type = self.vocabulary.decode(pa.array([], self.type)).type

@@ -18,7 +18,7 @@ from ...storage.output.folder import OutputTable
 from ...storage.table.sparse import SparseFit
 from ..batches import SparseFeature
 from ..tensors import column_array, column_values
-from .lookups import Lookup, LookupSpec
+from .lookups import Lookup, LookupSpec, add_keys, checked_lookups
 
 Batch = dict[str, Any]
 
@@ -61,17 +61,11 @@ class BatchColumns:
             raise ConfigError(f"there is no column {name!r}.{did_you_mean(name, known)} There are {listing(known)}.")
         if "x" in selected and has_x:
             raise ConfigError("the column 'x' has the name that batches give the features. Leave it out with columns=.")
-        if not isinstance(lookups, Mapping | None):
-            raise ConfigError(f"lookups must be a dict such as {{'user': (store, 'user_id')}}, not {lookups!r}")
         schema = pa.schema([field for field in table.entry.shard_schema if field.name in plain])
-        joins = [Lookup(name, spec, schema, fit, packed) for name, spec in (lookups or {}).items()]
+        joins = [Lookup(name, spec, schema, fit, packed) for name, spec in checked_lookups(lookups).items()]
         keys = {*selected, *["x"] * has_x}
-        for key in (key for lookup in joins for key in lookup.keys):
-            if key in keys:
-                raise ConfigError(
-                    f"a batch would have two entries {key!r}. Rename the lookup, or leave a column out with columns=."
-                )
-            keys.add(key)
+        for lookup in joins:
+            add_keys(keys, lookup)
         categorical = [name for name in selected if name in fit.vocabularies]
         names = [name for name in selected if name not in sparse and name not in categorical]
         return cls(names, [sparse[name] for name in selected if name in sparse], dtype, {}, joins, categorical)

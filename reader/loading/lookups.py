@@ -41,17 +41,21 @@ class LookupOptions:
 class Lookup:
     """One entry of `lookups`. Making it builds the store's id index, so that workers find that ready.
 
+    `schema` is that of the shards. Without `has_codes` it is a request's, where a categorical column has its values.
+
     Attributes:
         column: The column of ids.
         stored: The shards' column that holds them, or their codes if it is categorical.
         keys: The entries that it adds to a batch.
     """
 
-    def __init__(self, name: str, spec: LookupSpec, schema: pa.Schema, fit: Fit, packed: bool) -> None:
+    def __init__(
+        self, name: str, spec: LookupSpec, schema: pa.Schema, fit: Fit, packed: bool, *, has_codes: bool = True
+    ) -> None:
         self._name = name
+        self._store, self.column, self._options = lookup_parts(name, spec, packed)
         try:
-            self._store, self.column, self._options = _parse(spec, packed)
-            self._check_column(schema, fit)
+            self._check_column(schema, fit, has_codes)
             self._check_options()
             self._prepare()
         except ConfigError as error:
@@ -61,13 +65,13 @@ class Lookup:
         suffixes = [*options.columns, *["mask"] * self._has_mask, *["offsets"] * options.ragged]
         self.keys = [name, *(f"{name}_{suffix}" for suffix in suffixes)]
 
-    def _check_column(self, schema: pa.Schema, fit: Fit) -> None:
+    def _check_column(self, schema: pa.Schema, fit: Fit, has_codes: bool) -> None:
         if self.column not in schema.names:
             raise ConfigError(
                 f"there is no pass-through column {self.column!r}.{did_you_mean(self.column, schema.names)} "
                 f"There are {listing(schema.names)}."
             )
-        self._values, rows = ColumnValues(self.column, schema, fit), self._store._rows
+        self._values, rows = ColumnValues(self.column, schema, fit if has_codes else None), self._store._rows
         self.stored, kind = self._values.stored, self._values.type
         item, stored = item_type(kind), rows.schema.field(rows.id_column).type
         # A categorical column of a CSV file is text, even if the same ids are integers as another table's `--id`.
@@ -128,7 +132,7 @@ class Lookup:
             offsets.append(torch.from_numpy(np.concatenate([[0], np.cumsum(~is_padding)])[bounds]))
             rows, is_padding = rows[~is_padding], is_padding[~is_padding]
         elif lengths is not None:
-            is_filled = np.arange(options.length or lengths.max()) < lengths[:, None]
+            is_filled = np.arange(options.length or lengths.max(initial=0)) < lengths[:, None]
             rows, is_padding = _padded(rows, is_filled, -1), _padded(is_padding, is_filled, True)
         is_found = rows >= 0
         values = _read_found(self._store.packed if options.packed else self._store.__getitem__, rows)
@@ -142,7 +146,7 @@ class Lookup:
         """The lists' ids end to end, and how many each has, both cut to `length`. A null list is empty."""
         lists, limit = plain_array(column), self._options.length
         ids, lengths = lists.flatten(), pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
-        if limit is None or lengths.max() <= limit:
+        if limit is None or lengths.max(initial=0) <= limit:
             return ids, lengths
         kept = np.minimum(lengths, limit)
         dropped = np.cumsum(lengths - kept)
@@ -165,6 +169,31 @@ class Lookup:
                 f"pass (store, {self.column!r}, {{'missing': 'zeros'}}), or name a 'padding_id' there."
             )
         return rows, is_padding
+
+
+def add_keys(keys: set[str], lookup: Lookup) -> None:
+    """Add a lookup's entries to those of a batch. Raises `ConfigError` if one is taken."""
+    for key in lookup.keys:
+        if key in keys:
+            raise ConfigError(
+                f"a batch would have two entries {key!r}. Rename the lookup, or leave a column out with columns=."
+            )
+        keys.add(key)
+
+
+def checked_lookups(lookups: Any) -> dict[str, LookupSpec]:
+    """The option `lookups` as a dict. Raises `ConfigError` if it is neither that nor None."""
+    if not isinstance(lookups, Mapping | None):
+        raise ConfigError(f"lookups must be a dict such as {{'user': (store, 'user_id')}}, not {lookups!r}")
+    return dict(lookups or {})
+
+
+def lookup_parts(name: str, spec: Any, packed: bool) -> tuple[FeatureStore, str, LookupOptions]:
+    """A lookup's store, column and options. Raises `ConfigError` if it has another form."""
+    try:
+        return _parse(spec, packed)
+    except ConfigError as error:
+        raise ConfigError(f"the lookup {name!r}: {error}") from None
 
 
 def _parse(spec: Any, packed: bool) -> tuple[FeatureStore, str, LookupOptions]:

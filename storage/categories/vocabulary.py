@@ -81,6 +81,8 @@ class Vocabulary(Sequence[Any]):
 
     def __getitem__(self, codes: Any) -> Any:
         """The value of a code, or nested lists of values for a slice, a list, an array or a tensor of codes."""
+        if isinstance(codes, int | np.integer) and FIRST_CODE <= codes < len(self):
+            return self.values[int(codes) - FIRST_CODE].as_py()
         array = np.arange(*codes.indices(len(self))) if isinstance(codes, slice) else as_numpy(codes)
         if array.size and array.dtype.kind not in "iu":
             raise TypeError(f"a vocabulary is indexed by integer codes, not {codes!r}. For a value's code, use index.")

@@ -133,6 +133,12 @@ class Fit:
             ConfigError: An option is invalid, or a name matches no feature.
             ManifestError: The fit is of an earlier release, and the statistics in its output are damaged.
         """
+        named = [features] if isinstance(features, str) else features if isinstance(features, list | tuple) else ()
+        for name in (name for name in self.vocabularies if name in named):
+            raise ConfigError(
+                f"features: {name!r} is categorical, so it is not part of x. Its codes are an entry of each batch, "
+                "which columns= selects, and store.column gives them."
+            )
         return model_inputs(
             self.codec,
             self.layout,

@@ -70,12 +70,21 @@ def request_categories(data: Any, wanted: Sequence[Categorical]) -> dict[str, pa
             for part in column.name[len(holder) :].split(".")[1:]:
                 array = array if array.null_count == len(array) else pc.struct_field(array, [part])
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-            raise DataError(f"the column {column.name!r} does not hold categories of one type: {error}") from None
+            raise DataError(f"the column {column.name!r} does not hold values of one type: {error}") from None
         arrays[column.name] = array
     if len({len(array) for array in arrays.values()}) > 1:
         lengths = listing(f"{name!r} has {len(array)}" for name, array in arrays.items())
         raise DataError(f"the columns differ in their number of rows: {lengths}.")
     return arrays
+
+
+def request_ids(data: Any, name: str, is_list: bool) -> pa.Array:
+    """A column of ids, or of lists of them. In a dict that has a single value, a list is taken as one row's."""
+    data = data._asdict() if hasattr(data, "_asdict") else data
+    if hasattr(data, "keys") and getattr(data, "ndim", 1) == 1 and name in data and not is_list:
+        is_one_row = any(np.isscalar(data[key]) for key in data.keys())  # noqa: SIM118  A series iterates over values.
+        is_list = is_one_row and isinstance(_as_python(data[name]), list)
+    return request_categories(data, [Categorical(name, "string", is_list)])[name]
 
 
 def _categories_as_arrow(values: Any, is_list: bool, in_frame: bool) -> pa.Array:

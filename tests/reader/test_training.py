@@ -138,6 +138,14 @@ def test_an_example_learns(example, says):
 
 
 @pytest.mark.slow
+def test_the_recommender_serves_its_training_time_answer():
+    printed = python("examples/recommender.py")
+    figures = {name: float(value) for name, value in re.findall(r"(?m)^([\w -]+): ([\d.]+)$", printed)}
+    assert figures["held-out accuracy"] > 0.8
+    assert figures["served"] == pytest.approx(figures["at training time"], abs=1e-4)
+
+
+@pytest.mark.slow
 def test_four_bits_stay_within_a_point_of_float32_on_pubmed():
     printed = python("-m", "benchmarks.accuracy", shared("data/pubmed"), "--seeds", "5")
     accuracy = {name: float(value) for name, value in re.findall(r"pubmed \| (\S+) \| \S+ \| (\S+)", printed)}

@@ -36,6 +36,8 @@ def test_a_store_gives_codes(outputs):
     assert [store.vocabulary("tags")[codes] for codes in store.column("tags")] == TABLE["tags"].to_pylist()
     with pytest.raises(ConfigError, match="no categorical column 'price'"):
         store.vocabulary("price")
+    with pytest.raises(ConfigError, match="'shop' is categorical, so it is not part of x"):
+        FeatureStore(outputs / "whole", features=["price", "shop"])
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
