@@ -13,6 +13,7 @@ from support.manual import run_page
 # The other guides need a cluster, a bucket or an orchestrator. with_pyg_lib.py runs the pages on graphs.
 GUIDES = [
     "beam",
+    "categories",
     "choose-a-scheme",
     "columns",
     "custom-schemes",
@@ -22,6 +23,7 @@ GUIDES = [
     "in-memory",
     "inputs",
     "large-inputs",
+    "matrices",
     "model-inputs",
     "new-data",
     "plan-and-report",

@@ -3,6 +3,7 @@
 import json
 
 import apache_beam as beam
+import lance
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -30,6 +31,7 @@ WRITERS = {
     "rows.jsonl": lambda path: path.write_text(
         "\n".join(json.dumps({"x": row}).replace("[0.0, 0.0, 0.0, 0.0]", "[0, 0, 0, 0]") for row in X.tolist())
     ),
+    "tensor.lance": lambda path: lance.write_dataset(pa.table({"x": tensors(X)}), path),
     "x.npy": lambda path: np.save(path, X),
     "fortran.npy": lambda path: np.save(path, np.asfortranarray(X)),
     "record.npy": lambda path: np.save(path, X.reshape(300, -1).view([("x", "f4", (5, 4))])[:, 0]),

@@ -17,6 +17,7 @@ from ...base.records import decode_schema
 from ...errors import AccessDeniedError
 from ...filesystems import files
 from ..files.format import row_place
+from ..matrices import shapes_of, with_shapes
 from ..options import InputOptions, Roles
 from ..peeking import survey_by_peeking
 from ..reshape import Conformer
@@ -157,7 +158,8 @@ class TableSource(Source[Part]):
 
     def survey(self, roles: Roles) -> Survey[Part]:
         pieces = self.pieces(self.fragments)
-        stored = pa.schema((column.name, simple_type(column.type)) for column in self.columns)
+        typed = pa.schema((column.name, column.type) for column in self.columns)
+        stored = with_shapes(pa.schema((field.name, simple_type(field.type)) for field in typed), shapes_of(typed))
         return survey_by_peeking(self, stored, pieces, roles)
 
     def cut(self, piece: TablePiece, parts: int) -> list[TablePiece]:

@@ -9,14 +9,17 @@ import numpy as np
 import pyarrow.csv
 import pytest
 
+from featpack import storage
 from featpack.quantization.errors import ConfigError
 from featpack.reader import FeatureStore, PackedDataset
 from featpack.storage import Output, RowStore, ShardError
+from featpack.storage.categories import counts, runs
 from featpack.storage.filesystems import files, gcs, s3
 from featpack.storage.job import commit
 from featpack.storage.passes import write
 from featpack.transforms import steps
-from support.operations import SHARDS, assert_holds, before_call, day, featpack, interrupt, pack, save
+from support.categories import by_frequency
+from support.operations import SHARDS, assert_holds, before_call, count_calls, day, featpack, interrupt, pack, save
 from support.stores import gcs_server, make_bucket, pointing_at, proxy_to, s3_server, upload
 
 pytestmark = pytest.mark.runners
@@ -274,3 +277,11 @@ def test_a_damaged_shard_never_enters_the_cache(output, tmp_path):
     with pytest.raises(ShardError, match="checksum"):
         RowStore(output).packed([0])
     assert not list((tmp_path / "cache").rglob("*.shard"))
+
+
+def test_counts_of_categories_wait_in_the_store(bucket, monkeypatch):
+    monkeypatch.setattr(counts, "MAX_HELD_BYTES", 4000)
+    reads = count_calls(monkeypatch, runs, "_batches")
+    users = np.random.default_rng(0).integers(0, 4000, 6000)
+    storage.pack({"user": users}, f"{bucket}/out", categorical="user", max_categories=50, num_shards=3)
+    assert reads and list(RowStore(f"{bucket}/out").vocabulary("user")) == by_frequency(users.tolist(), 50)
