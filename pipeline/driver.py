@@ -12,7 +12,8 @@ from ..storage.filesystems import files
 from ..storage.filesystems.buckets import using
 from ..storage.job.folder import JobFolder
 from ..storage.passes.progress import listening
-from ..storage.planning.prepare import Job, prepare
+from ..storage.planning.job import Job
+from ..storage.planning.prepare import prepare
 from .config.job import Config
 from .importing import gc_paused
 from .runners import Target, check_runner, waits
@@ -110,13 +111,18 @@ def _drive(config: Config, pack: bool, collect: FitOptions | None, progress: boo
         job = prepare(config, target.workers, pack, collect)
         if not isinstance(job, Job):
             return job
-        _execute(job, target, config, progress)
-        result = job.plan.folder.read_result()
-        if result is None:
-            raise FeatpackError("the job ended without a result. The same command resumes it.")
-        if result.status:
-            raise error_for(result.status, result.message)
+        complete(job, target, config, progress)
         return Output(job.plan.output).manifest
+
+
+def complete(job: Job, target: Target, config: Config, progress: bool) -> None:
+    """Run a planned job to its end, and raise its error if it has one."""
+    _execute(job, target, config, progress)
+    result = job.plan.folder.read_result()
+    if result is None:
+        raise FeatpackError("the job ended without a result. The same command resumes it.")
+    if result.status:
+        raise error_for(result.status, result.message)
 
 
 def _execute(job: Job, target: Target, config: Config, progress: bool) -> None:

@@ -16,7 +16,7 @@ from ..quantization.inputs import Fill, Marks, ModelInputs, Names, Normalize
 from ..quantization.kernels.arrays import aligned_empty
 from ..quantization.kernels.memory import gather_bytes
 from ..storage import Output, RowStore, Vocabulary
-from ..storage.access.rowstore import Duplicates, as_rows, check_rows
+from ..storage.access.rowstore import Duplicates, as_rows, check_rows, shards_digest
 from ..storage.access.shapes import Shapes, passed_through, table_shapes
 from ..storage.base.batches import packed_matrix
 from ..storage.categories.vocabulary import code_array
@@ -102,6 +102,29 @@ class FeatureStore:
         self._on_cpu, self._decoder = self.device == _CPU, self.dequantizer()
         self._device_decoders = {self.device: self._decoder}
         return self
+
+    def refresh(self) -> bool:
+        """Move to the output's latest version. Row numbers may change, and ids do not.
+
+        A store whose rows are loaded loads them again, into the same kind of memory. Layers and graphs that were built
+        from the store keep the rows that they have.
+
+        Returns:
+            Whether the table's rows or their shards have changed.
+
+        Raises:
+            FitMismatchError: The output was replaced by one with another fit. The store is then unchanged.
+        """
+        latest = copy.copy(self)
+        latest._rows = self._rows.latest()
+        has_changed = shards_digest(latest._rows.shards) != shards_digest(self._rows.shards)
+        if has_changed and self._matrix is not None:
+            matrix = latest._empty(device=self.device, pin_memory=self.is_pinned())
+            latest._matrix = latest._copy_into(matrix.share_memory_() if self.is_shared() else matrix)
+        else:
+            latest._matrix = self._matrix
+        self.__setstate__((latest._rows, self.dtype, self._fill, self.threads, latest._matrix, self._options))
+        return has_changed
 
     def __len__(self) -> int:
         return len(self._rows)

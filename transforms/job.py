@@ -9,16 +9,20 @@ import apache_beam as beam
 from apache_beam.pvalue import AsIter, AsList
 
 from ..quantization.errors import FeatpackError, error_for
+from ..storage.editing.job_context import close_context, job_context
+from ..storage.editing.steps import finish
 from ..storage.filesystems import files
-from ..storage.job.commit import commit, is_committed
+from ..storage.job.commit import Revision, commit, is_committed, is_overtaken, overtaken
+from ..storage.job.edit import Decision, Rewritten
 from ..storage.job.folder import Receipt, Result
 from ..storage.job.plan import Plan
 from ..storage.output.manifest import MANIFEST
 from ..storage.passes import progress
+from .edit import Edited, add_edit
 from .sample import SampleUnit, save_sample_fit
 from .scan import ScanUnit, fit_scanned
 from .spill import LazyParts, MergeSpilled, Part, Spilled
-from .steps import COUNTS, FAULTS, Fault, PlanFile, UnitDoFn
+from .steps import COUNTS, FAULTS, Fault, PlanFile, UnitDoFn, read_stop_marker
 from .write import WriteUnit
 
 _MAX_UNITS_WITHOUT_FANOUT = 64
@@ -39,6 +43,7 @@ class PackFiles(beam.PTransform):
             commits nothing. The driver writes an empty file to cancel the job. A failed job writes its result there,
             so that the runner's retries redo no work.
         raises: Whether to raise a nonzero status after writing it, so that the runner reports the job as failed.
+        edits: Whether the plan may have an edit of the rows that the output holds.
     """
 
     def __init__(
@@ -50,8 +55,10 @@ class PackFiles(beam.PTransform):
         pack: bool,
         stop_marker: str | None,
         raises: bool,
+        edits: bool = False,
     ) -> None:
         super().__init__()
+        self._edits = edits
         self._units, self._sampled, self._raises = units, frozenset(sampled), raises
         self._plan, self._unfitted, self._pack, self._stop_marker = plan, frozenset(unfitted), pack, stop_marker
 
@@ -109,8 +116,15 @@ class PackFiles(beam.PTransform):
             written = units | "Write" >> beam.ParDo(write, pass1_faults).with_outputs(FAULTS, COUNTS, main="parts")
             faults, receipts = AsList(written[FAULTS]), AsList(written[COUNTS])
             parts = AsIter(written.parts | "MergeDamage" >> self._merge())
-        finish = beam.Map(_finish, self._plan, self._stop_marker, self._raises, pass1_faults, faults, receipts, parts)
-        return start | "Commit" >> finish
+        edited = (
+            add_edit(start, self._plan, self._stop_marker, receipts, [pass1_faults, faults])
+            if self._edits
+            else Edited()
+        )
+        conclude = beam.Map(
+            _finish, self._plan, self._stop_marker, self._raises, pass1_faults, faults, receipts, parts, *edited
+        )
+        return start | "Commit" >> conclude
 
 
 class _Stoppable(UnitDoFn):
@@ -132,14 +146,6 @@ class _Stoppable(UnitDoFn):
                     raise
 
 
-def read_stop_marker(path: str | None) -> Result | None:
-    """Return why the job was stopped, or None if there is no marker at `path`."""
-    content = None if path is None else files.read_if_present(path)
-    if content is None:
-        return None
-    return Result.model_validate_json(content) if content else Result(status=1, message="the job was cancelled.")
-
-
 def _list_units(_: bytes, plan_file: PlanFile) -> Iterator[tuple[int, bytes]]:
     for unit in range(plan_file.run(lambda plan: len(plan.units))):
         yield unit, b""
@@ -159,15 +165,18 @@ def _finish(
     pass2_faults: list[Fault],
     receipts: list[str],
     parts: Iterable[Part],
+    *edit_results: list[Any],
 ) -> int:
-    result = plan_file.run(lambda plan: _conclude(plan, stop_marker, [*pass1_faults, *pass2_faults], receipts, parts))
+    edited = Edited(*edit_results)
+    faults = [*pass1_faults, *pass2_faults, *edited.faults]
+    result = plan_file.run(lambda plan: _conclude(plan, stop_marker, faults, receipts, parts, edited))
     if result.status and raises:
         raise error_for(result.status, result.message)
     return result.status
 
 
 def _conclude(
-    plan: Plan, stop_marker: str | None, faults: list[Fault], receipts: list[str], parts: Iterable[Part]
+    plan: Plan, stop_marker: str | None, faults: list[Fault], receipts: list[str], parts: Iterable[Part], edited: Edited
 ) -> Result:
     """Commit unless there are faults, and write the result."""
     if stopped := read_stop_marker(stop_marker):
@@ -180,12 +189,28 @@ def _conclude(
         by_table = {table: LazyParts(named) for table, named in merged.items()}
         try:
             with progress.working(plan.job):
-                commit(plan, [Receipt.model_validate_json(receipt) for receipt in receipts], by_table)
+                revision = _revision(plan, receipts, edited)
+                commit(plan, [Receipt.model_validate_json(receipt) for receipt in receipts], by_table, revision)
         except (FeatpackError, OSError) as error:
             faults = [Fault.of(error, 0)]
+    close_context(plan)
+    if faults and plan.edit and is_overtaken(plan):  # `clean` may since have removed the shards that it needed.
+        faults = [] if is_committed(plan) else [Fault.of(overtaken(plan), 0)]
     outcome = min(faults, default=Fault(0, 0, f"committed {plan.output}/{MANIFEST}"))
     result = Result(status=outcome.status, message=outcome.message)
     plan.folder.write_result(result)
     if result.status and stop_marker:
         files.write_bytes(stop_marker, result.model_dump_json().encode())
     return result
+
+
+def _revision(plan: Plan, receipts: list[str], edited: Edited) -> Revision | None:
+    if plan.edit is None or is_committed(plan):
+        return None
+    if not edited.decision:
+        raise FeatpackError("the runner gave no result for the search of the shards.")
+    decision, rewritten = (
+        Decision.model_validate_json(edited.decision[0]),
+        map(Rewritten.model_validate_json, edited.rewritten),
+    )
+    return finish(plan, job_context(plan, receipts), decision, rewritten)

@@ -10,7 +10,9 @@ import apache_beam as beam
 
 from ..quantization.errors import FeatpackError
 from ..storage.errors import StoreUnavailableError
+from ..storage.filesystems import files
 from ..storage.filesystems.buckets import Access, using
+from ..storage.job.folder import Result
 from ..storage.job.plan import Plan, read_plan
 
 NAMESPACE = "featpack"
@@ -92,6 +94,14 @@ class UnitDoFn(beam.DoFn):
     def work(self, plan: Plan, unit: int) -> Iterator[Any]:
         """Process one unit of the plan. It may be retried, so it must be idempotent."""
         raise NotImplementedError
+
+
+def read_stop_marker(path: str | None) -> Result | None:
+    """Return why the job was stopped, or None if there is no marker at `path`."""
+    content = None if path is None else files.read_if_present(path)
+    if content is None:
+        return None
+    return Result.model_validate_json(content) if content else Result(status=1, message="the job was cancelled.")
 
 
 def count(name: str, amount: int) -> None:

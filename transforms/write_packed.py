@@ -17,12 +17,13 @@ from ..storage.direct.staging import Stager, new_job, remove_staged
 from ..storage.filesystems import buckets, files
 from ..storage.job.folder import JobFile, JobFolder, Result
 from ..storage.planning.appending import SourceMaker
-from ..storage.planning.prepare import Job, prepare
+from ..storage.planning.job import Job
+from ..storage.planning.prepare import prepare
 from ..storage.planning.setup import naming, set_up_tables
 from ..storage.sources.chunks.convert import Batcher, MemoryChunk, element_chunks
 from ..storage.sources.chunks.staged import StagedPart, StagedSource
-from .job import PackFiles, read_stop_marker
-from .steps import PlanFile, count, is_transient
+from .job import PackFiles
+from .steps import PlanFile, count, is_transient, read_stop_marker
 
 _NAME = "the PCollection"
 # The number of units is not known when the graph is built. This gives their summaries a fanout of 16.
@@ -75,7 +76,9 @@ class WritePacked(beam.PTransform):
             | "Plan" >> beam.FlatMap(_plan, config, folder, access, self._workers, AsList(parts))
         )
         unfitted = range(len(tables)) if any(setup.reused is None for setup in setups.values()) else ()
-        statuses = planned | "Pack" >> PackFiles(plan, _ASSUMED_UNITS, unfitted, (), True, marker, raises=False)
+        statuses = planned | "Pack" >> PackFiles(
+            plan, _ASSUMED_UNITS, unfitted, (), True, marker, raises=False, edits=config.append
+        )
         return pipeline | "End" >> beam.Impulse() | "Result" >> beam.Map(_result, folder, access, AsList(statuses))
 
 

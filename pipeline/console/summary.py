@@ -49,7 +49,14 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
             lines["folder"] = _describe_folder(description)
         if len(table["runs"]) > 1:
             lines["runs"] = listing(f"{run['name']} ({run['rows']:,} rows)" for run in table["runs"])
-        if _is_one_of_several_runs(table) or table.get("run", {}).get("replaced_rows") is not None:
+        if table["dropped_runs"]:
+            lines["dropped runs"] = (
+                f"{listing(table['dropped_runs'][::-1])}. Their input is packed again only with --restore-deleted."
+            )
+        if table["removed_rows"]:
+            lines["removed"] = f"{table['removed_rows']:,} rows, which the statistics and errors still count"
+        appended = table.get("run", {})
+        if _is_one_of_several_runs(table) or appended.get("replaced_rows") is not None or "upserted_rows" in appended:
             lines["appended"] = _describe_appended_run(table["run"])
         if table["runs"] and (source := table["runs"][-1].get("source")):
             lines["source" if len(table["runs"]) == 1 else "last source"] = _describe_source(source)
@@ -162,6 +169,7 @@ def _describe_source(source: dict[str, Any]) -> str:
 
 def _describe_appended_run(run: dict[str, Any]) -> str:
     replaced = "" if run["replaced_rows"] is None else f" in place of {run['replaced_rows']:,}"
+    replaced += f", superseding {run['upserted_rows']:,} earlier ones" if "upserted_rows" in run else ""
     return f"run {run['name']}: {run['rows']:,} rows{replaced}, error {format_number(_error(run), '.3g')}"
 
 

@@ -8,11 +8,11 @@ from airflow.providers.common.compat.sdk import AirflowFailException  # Its modu
 from airflow.sdk import BaseOperator, Context
 
 from ...quantization.errors import ConfigError, DataError, GateError
-from .child import ChildJob
+from .child import EDIT_COMMANDS, ChildJob
 
 
 class FeatpackOperator(BaseOperator):
-    """Runs `featpack run` or `featpack fit`, and returns the manifest's path and the metrics by XCom.
+    """Runs a featpack command, and returns its result by XCom: for a job, the manifest's path and the metrics.
 
     Bad options, bad data and a failed gate fail the task without retries. After any other failure, a retry resumes
     the job. `input`, `output_dir`, `fit` and `run_name` override both `options` and `config`. Every argument listed
@@ -24,13 +24,14 @@ class FeatpackOperator(BaseOperator):
         fit: An earlier output whose fit is applied.
         run_name: The name of the run, as for `--run-name`.
         config: One or more YAML config files.
-        options: Any config keys. They override those in the files.
+        options: Any config keys, such as `upsert`, which override those in the files, and `dry_run`. For a delete or a
+            compaction, the keywords of `featpack.pipeline.delete` or `compact`, such as `ids` or `runs`.
         env: Extra environment variables for the command.
-        command: `"run"` to fit and pack, or `"fit"` to fit only.
+        command: `"run"` to fit and pack, `"fit"` to fit only, `"delete"` or `"compact"`.
         **kwargs: Passed to Airflow's `BaseOperator`.
 
     Raises:
-        ConfigError: `command` is neither `"run"` nor `"fit"`.
+        ConfigError: `command` is none of those, or does not take one of the other arguments.
     """
 
     template_fields: Sequence[str] = ("input", "output_dir", "fit", "run_name", "config", "options", "env")
@@ -45,12 +46,14 @@ class FeatpackOperator(BaseOperator):
         config: str | Sequence[str] = (),
         options: Mapping[str, Any] | None = None,
         env: Mapping[str, str] | None = None,
-        command: Literal["run", "fit"] = "run",
+        command: Literal["run", "fit", "delete", "compact"] = "run",
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"multiple_outputs": True, **kwargs})
-        if command not in ("run", "fit"):
-            raise ConfigError(f"command must be 'run' or 'fit', not {command!r}.")
+        if command not in ("run", "fit", *EDIT_COMMANDS):
+            raise ConfigError(f"command must be 'run', 'fit', 'delete' or 'compact', not {command!r}.")
+        if command in EDIT_COMMANDS and (input or fit or run_name or config or not output_dir):
+            raise ConfigError(f"command={command!r} takes only `output_dir`, which it needs, `options` and `env`.")
         self.input, self.output_dir, self.fit, self.run_name = input, output_dir, fit, run_name
         self.config, self.options, self.env, self.command = config, options, env, command
         self._job: ChildJob | None = None
@@ -62,7 +65,8 @@ class FeatpackOperator(BaseOperator):
             context: Airflow's task context. Unused.
 
         Returns:
-            The manifest's path and the metrics, such as `fit_id`, `rows` and `nmse`.
+            The manifest's path and the metrics, such as `fit_id`, `rows` and `nmse`. After a delete, a compaction or a
+            dry run, the counts of rows and shards, and as `not_found` the number of ids that no row had.
 
         Raises:
             AirflowFailException: Bad options, bad data or a failed gate. Airflow does not retry these.

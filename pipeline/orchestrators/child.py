@@ -14,6 +14,7 @@ import yaml
 from ...quantization.errors import FeatpackError, error_for
 
 _FEATPACK = [sys.executable, "-P", "-c", "from featpack.pipeline.cli import main; main()"]
+EDIT_COMMANDS = ("delete", "compact")
 _CANCEL_SECONDS = 60
 _SIZE_KEYS = ("bytes_per_row", "stored_bytes", "codec_bytes", "folder_bytes")
 _METRIC_KEYS = ("manifest", "output", "fit_id", "rows", "rejected", *_SIZE_KEYS, "nmse", "warnings")
@@ -33,11 +34,12 @@ class ChildJob:
         Raises the error that matches a nonzero exit status. Any exception while waiting cancels the job.
         """
         with tempfile.TemporaryDirectory() as folder, Path(folder, "stdout").open("w+") as stdout:
-            # A file carries values of any type and length, and keeps them out of the process list.
-            options_file = Path(folder, "options.yaml")
-            json_options = json.loads(json.dumps({**self._options, "no_wait": False}, default=str))
-            options_file.write_text(yaml.safe_dump(json_options, sort_keys=False))
-            words = [*_FEATPACK, self._command, *self._configs, str(options_file), "--json"]
+            options = json.loads(json.dumps({**self._options}, default=str))
+            is_edit, is_dry = self._command in EDIT_COMMANDS, bool(options.pop("dry_run", False))
+            arguments = (
+                _edit_arguments(options, folder) if is_edit else [*self._configs, _options_file(options, folder)]
+            )
+            words = [*_FEATPACK, self._command, *arguments, "--json", *["--dry-run"] * is_dry]
             with subprocess.Popen(
                 words, stdout=stdout, stderr=subprocess.PIPE, env=environment, text=True, errors="replace"
             ) as self._process:
@@ -58,13 +60,40 @@ class ChildJob:
             raise FeatpackError(f"featpack ended with status {status} and no result. The same step resumes the job.")
         if status:
             raise error_for(status, json.loads(last_line).get("message", last_line))
-        return _metrics(json.loads(last_line))
+        result: dict[str, Any] = json.loads(last_line)
+        return result | {"not_found": len(result["not_found"])} if is_edit or is_dry else _metrics(result)
 
     def cancel(self) -> None:
         """Send SIGTERM without waiting, so a signal handler may call this. `run` raises once the job has stopped."""
         self._cancelled = True
         if self._process:
             self._process.terminate()
+
+
+def _options_file(options: Mapping[str, Any], folder: str) -> str:
+    """A file carries values of any type and length, and keeps them out of the process list."""
+    path = Path(folder, "options.yaml")
+    path.write_text(yaml.safe_dump({**options, "no_wait": False}, sort_keys=False))
+    return str(path)
+
+
+def _edit_arguments(options: dict[str, Any], folder: str) -> list[str]:
+    """The flags for the keywords of `delete` or `compact`. Ids go in a file, to stay out of the process list."""
+    words, runs = [options.pop("output")], options.pop("runs", [])
+    if isinstance(options.get("ids"), list):
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        from ...storage.access.id_keys import as_ids
+
+        pq.write_table(pa.table({"ids": as_ids(options["ids"])[0]}), path := Path(folder, "ids.parquet"))
+        options["ids"] = str(path)
+    words += [f"--run={run}" for run in ([runs] if isinstance(runs, str) else runs)]
+    for key, value in options.items():
+        flag, text = f"--{key.replace('_', '-')}", ",".join(value) if isinstance(value, list) else value
+        if value is not None and value is not False:
+            words.append(flag if value is True else f"{flag}={json.dumps(text) if isinstance(text, dict) else text}")
+    return words
 
 
 def _metrics(description: Mapping[str, Any]) -> dict[str, Any]:

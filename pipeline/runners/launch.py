@@ -8,7 +8,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from ...storage.errors import StoreUnavailableError
 from ...storage.filesystems import buckets
-from ...storage.planning.prepare import Job
+from ...storage.planning.job import Job
 from ...transforms.job import PackFiles
 from ...transforms.steps import PlanFile
 from . import beam_internals
@@ -18,7 +18,16 @@ def transform_of(job: Job, stop_marker: str | None = None, raises: bool = False)
     """Return the transform that runs `job`. See `PackFiles` for `stop_marker` and `raises`."""
     folder = job.plan.folder
     plan_file = PlanFile(folder.path(folder.plan), job.checksum, buckets.current())
-    return PackFiles(plan_file, len(job.plan.units), job.unfitted, job.sampled, job.plan.pack, stop_marker, raises)
+    return PackFiles(
+        plan_file,
+        len(job.plan.units),
+        job.unfitted,
+        job.sampled,
+        job.plan.pack,
+        stop_marker,
+        raises,
+        edits=job.plan.edit is not None,
+    )
 
 
 def start(transform: PackFiles, runner: Any, options: dict[str, Any]) -> Any:

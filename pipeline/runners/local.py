@@ -11,14 +11,14 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from ...storage.errors import StoreUnavailableError
 from ...storage.filesystems import buckets
-from ...storage.planning.prepare import Job
+from ...storage.planning.job import Job
 from .checks import Target
 from .launch import start, store_outage, transform_of
 
 
 def run_locally(job: Job, target: Target, verbose: bool) -> None:
     """Run the job to completion, in threads or in processes. It writes its outcome to its `result.json`."""
-    options = target.options | {"direct_num_workers": max(min(target.workers, len(job.plan.units)), 1)}
+    options = target.options | {"direct_num_workers": max(min(target.workers, job.parallelism), 1)}
     if target.in_process:
         # Beam's default mode, in_memory, gives each worker a thread and needs no gRPC. The kernels release the GIL.
         try:

@@ -8,11 +8,12 @@ from contextlib import contextmanager, nullcontext, suppress
 from rich.console import Console
 from rich.progress import Progress
 
+from ...storage.editing.rewrite import PROGRESS_STEP
 from ...storage.errors import StoreError
 from ...storage.filesystems import files
-from ...storage.planning.prepare import Job
+from ...storage.planning.job import Job
 
-_PASS_NAMES = {1: "Pass 1: statistics", 2: "Pass 2: packing"}
+_PASS_NAMES = {1: "Pass 1: statistics", 2: "Pass 2: packing", PROGRESS_STEP: "Rewriting shards"}
 _SAMPLED_PASS_NAMES = {1: "Pass 1: statistics and packing", 2: "Pass 2: packing what is left"}
 _SECONDS_BETWEEN_LINES = 10
 _POLL_SECONDS = 1
@@ -28,6 +29,7 @@ def show_progress(job: Job, in_process: bool) -> Iterator[Callable[[int, float],
     totals = {
         1: sum(unit.weight for unit in units if unit.table in job.unfitted),
         2: sum(unit.weight for unit in units) * job.plan.pack,
+        PROGRESS_STEP: job.plan.edit.weight if job.plan.edit and in_process else 0,
     }
     done, next_line = dict.fromkeys(totals, 0.0), dict.fromkeys(totals, 0.0)
     bars = Progress(console=console, disable=not console.is_terminal, refresh_per_second=4)

@@ -18,8 +18,8 @@ from ...quantization.errors import FeatpackError, error_for
 from ...storage.errors import StoreError, StoreUnavailableError
 from ...storage.filesystems import files
 from ...storage.job.folder import JobFile, Result
-from ...storage.planning.prepare import Job
-from ...transforms.job import read_stop_marker
+from ...storage.planning.job import Job
+from ...transforms.steps import read_stop_marker
 from ..config.job import Config
 from . import beam_internals, dataflow, flink
 from .checks import Target, host_and_port

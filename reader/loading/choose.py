@@ -12,12 +12,13 @@ from ...storage import Fit
 from ...storage.access.partial_store import with_shards
 from ...storage.access.rowstore import as_rows, check_rows
 from ...storage.access.shapes import passed_through
+from ...storage.base.spans import mask_of, overlaps
 from ...storage.errors import RowIndexError
 from ...storage.output.folder import OutputTable
 from ...storage.output.manifest import Shard
 from ...storage.sources.options import Patterns
 from ..tensors import on_host
-from .duplicates import Duplicates, without_duplicates
+from .duplicates import Duplicates, ShardParts, without_duplicates
 from .selection import ListedRows, MaskedRows, Selection, pack_bits
 from .where import Where
 
@@ -34,10 +35,16 @@ def choose_rows(
     if duplicates not in get_args(Duplicates):
         raise ConfigError(f"duplicates must be 'keep', 'latest' or 'error', not {duplicates!r}")
     condition = None if where is None else Where(table, fit, where, passed_through(table, fit))
-    shards = table.entry.shards if runs is None else _shards_of_runs(table, runs)
+    shards, parts = (table.entry.shards, {}) if runs is None else _shards_of_runs(table, runs)
     selection = all_rows(shards) if rows is None else _given_rows(table, on_host(rows), shards)
+    if parts:
+        bits = (
+            pack_bits(mask_of(parts.get(shard.path, [range(shard.rows)]), range(shard.rows)))
+            for shard in selection.shards
+        )
+        (selection,) = selection.divide((each[None] for each in bits), 1)
     if duplicates != "keep":
-        selection = without_duplicates(selection, with_shards(table, shards), duplicates)
+        selection = without_duplicates(selection, with_shards(table, shards), parts, duplicates)
     if condition:
         (selection,) = condition.apply(selection)
     return None if runs is None and rows is None and where is None and duplicates != "latest" else selection
@@ -48,7 +55,7 @@ def all_rows(shards: list[Shard]) -> Selection:
     return MaskedRows.of((shard, None) for shard in shards)
 
 
-def _shards_of_runs(table: OutputTable, runs: str | Sequence[str]) -> list[Shard]:
+def _shards_of_runs(table: OutputTable, runs: str | Sequence[str]) -> tuple[list[Shard], ShardParts]:
     patterns = [runs] if isinstance(runs, str) else runs
     if not isinstance(patterns, Collection) or not all(isinstance(pattern, str) for pattern in patterns):
         raise ConfigError(f"runs must be a list of names or globs, as strings, not {runs!r}")
@@ -61,7 +68,13 @@ def _shards_of_runs(table: OutputTable, runs: str | Sequence[str]) -> list[Shard
                 f"Its runs are {listing(names)}."
             )
         chosen.update(matches)
-    return [shard for run in table.entry.runs if run.name in chosen for shard in run.shards]
+    if not table.entry.shares_shards:
+        return [shard for run in table.entry.runs if run.name in chosen for shard in run.shards], {}
+    spans = [rows for run, rows in table.entry.run_spans() if run.name in chosen]
+    held = [(shard, parts) for shard, rows in table.entry.shard_spans() if (parts := overlaps(spans, rows))]
+    return [shard for shard, _ in held], {
+        shard.path: parts for shard, parts in held if sum(map(len, parts)) < shard.rows
+    }
 
 
 def _given_rows(table: OutputTable, rows: Any, shards: list[Shard]) -> Selection:

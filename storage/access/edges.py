@@ -10,6 +10,8 @@ from ..base.columns import is_text, plain_array, plain_type
 from ..errors import UnknownIdError
 from ..output.folder import Output
 from ..table.roles import Edges
+from .id_keys import as_ids
+from .ids import IdIndex
 from .rowstore import RowStore
 
 
@@ -35,13 +37,21 @@ def endpoint_tables(output: Output, name: str) -> tuple[str, str]:
     return edges.src_table, edges.dst_table
 
 
-def _node_rows(nodes: RowStore, ids: pa.Array) -> np.ndarray:
-    """-1 for an unknown node. A shard stores UUIDs as plain 16 bytes, and the nodes may have them as text."""
-    rows = nodes.rows_of(ids, allow_unknown=True)
-    if plain_type(ids.type) == pa.binary(16) and is_text(plain_type(nodes.schema.field(nodes.id_column).type)):
+def node_rows(index: IdIndex, kind: pa.DataType, ids: pa.Array) -> np.ndarray:
+    """The rows of a shard's `ids` in an index of ids of the type `kind`, or -1.
+
+    A shard stores UUIDs as plain 16 bytes, and the nodes may have them as text.
+    """
+    rows = index.find(as_ids(ids)[0])
+    if plain_type(ids.type) == pa.binary(16) and is_text(plain_type(kind)):
         unknown = rows < 0
-        rows[unknown] = nodes.rows_of(plain_array(ids).filter(unknown).cast(pa.uuid()), allow_unknown=True)
+        rows[unknown] = index.find(plain_array(ids).filter(unknown).cast(pa.uuid()))
     return rows
+
+
+def _rows_in(nodes: RowStore, ids: pa.Array) -> np.ndarray:
+    nodes.check_unique(nodes.index)
+    return node_rows(nodes.index, nodes.schema.field(nodes.id_column).type, ids)
 
 
 def _endpoints(output: Output, name: str, ends: list[tuple[str, str]]) -> Iterator[list[np.ndarray]]:
@@ -49,11 +59,11 @@ def _endpoints(output: Output, name: str, ends: list[tuple[str, str]]) -> Iterat
     stores = {table: RowStore(output, table) for _, table in ends}
     context, first = f"{output.folder}: edge table {name!r}", 0
     for batch in output.table(name).all_batches(list(dict(ends))):
-        node_rows = []
+        found = []
         for column, table in ends:
             ids = batch.column(column)
             try:
-                rows = _node_rows(stores[table], ids)
+                rows = _rows_in(stores[table], ids)
             except ConfigError as error:
                 raise DataError(f"{context}, column {column!r} cannot refer to the table {table!r}: {error}") from None
             for row in np.flatnonzero(rows < 0)[:1].tolist():
@@ -61,8 +71,8 @@ def _endpoints(output: Output, name: str, ends: list[tuple[str, str]]) -> Iterat
                     f"{context}, row {first + row}, column {column!r}: unknown node {ids[row].as_py()!r}, which is not "
                     f"in the table {table!r}. Add the node or remove the edge, and pack again."
                 )
-            node_rows.append(rows)
-        yield node_rows
+            found.append(rows)
+        yield found
         first += len(batch)
 
 

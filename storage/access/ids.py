@@ -1,16 +1,18 @@
 """The id index: finds the row of an id in a range of consecutive ids, or in one of a few hash tables."""
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from ..output.manifest import Shard
 from .id_build import ReadIds, TableBuilder
 from .id_keys import Keys, keys_of
 from .id_table import IdTable
-from .index_plan import IndexPlan
+from .index_plan import IndexPart, IndexPlan
 
 Obtain = Callable[[str, TableBuilder], Path]
 """Takes a file's name and what writes it, and returns the path of that file, old or new."""
@@ -43,6 +45,18 @@ class IdIndex:
             builder = TableBuilder(part, kind, read_ids, cls(kind, plan.consecutive, tables)._find_keys)
             tables.append(IdTable(obtain(part.name, builder)))
         return cls(kind, plan.consecutive, tables)
+
+    @classmethod
+    def of(cls, ids: Iterable[pa.Array], count: int, kind: pa.DataType) -> "IdIndex":
+        """An index of `count` ids, in a temporary file that has no name once it is mapped."""
+        whole = IndexPart("all.ids", 0, [Shard.model_construct(rows=count)])
+        with tempfile.TemporaryDirectory() as folder:
+
+            def obtain(name: str, write: TableBuilder) -> Path:
+                write(path := Path(folder, name))
+                return path
+
+            return cls.open(IndexPlan(range(0), [whole] if count else []), kind, lambda _: ids, obtain)
 
     def find(self, ids: pa.Array) -> np.ndarray:
         """The last row of each id, or -1."""

@@ -39,18 +39,19 @@ class IndexPlan:
 
 def plan_index(entry: TableEntry) -> IndexPlan:
     """The plan that lets an append index only its own rows, apart from occasional merges."""
-    consecutive, covered = _consecutive_runs(entry)
-    bounds = list(accumulate((len(run.shards) for run in entry.runs), initial=0))
+    runs = [run.shards for run in entry.runs if run.shards]  # A compacted run's rows may be listed under another.
+    consecutive, covered = _consecutive_runs(runs)
+    bounds = list(accumulate(map(len, runs), initial=0))
     starts: list[int] = []  # Each part's first run.
-    rows = list(accumulate((run.rows for run in entry.runs), initial=0))
-    for run in range(covered, len(entry.runs)):
+    rows = list(accumulate((sum(shard.rows for shard in shards) for shards in runs), initial=0))
+    for run in range(covered, len(runs)):
         starts.append(run)
         for part, (first, following) in enumerate(pairwise(starts)):
             if rows[run + 1] - rows[following] >= _MERGE_RATIO * (rows[following] - rows[first]):
                 del starts[part + 1 :]
                 break
     shards = entry.shards
-    spans = pairwise([*starts, len(entry.runs)])
+    spans = pairwise([*starts, len(runs)])
     return IndexPlan(consecutive, [_part(entry, shards[: bounds[b]], bounds[a], rows[a]) for a, b in spans])
 
 
@@ -64,16 +65,13 @@ def _part(entry: TableEntry, shards: list[Shard], first_shard: int, first_row: i
     return IndexPart(f"{files.checksum(key.encode())}.ids", first_row, shards[first_shard:])
 
 
-def _consecutive_runs(entry: TableEntry) -> tuple[range, int]:
+def _consecutive_runs(runs: list[list[Shard]]) -> tuple[range, int]:
     """The ids of the longest sequence of first runs whose ids count up by one, and the number of those runs."""
-    shards = (shard for shard in entry.shards if shard.rows)
-    first = next((shard.first_id for shard in shards), None) or 0
+    first = next((shard.first_id for shards in runs for shard in shards if shard.rows), None) or 0
     stop = first
-    for index, run in enumerate(entry.runs):
-        expected = accumulate((shard.rows for shard in run.shards), initial=stop)
-        if any(
-            shard.rows and shard.first_id != first_id for shard, first_id in zip(run.shards, expected, strict=False)
-        ):
+    for index, shards in enumerate(runs):
+        *expected, end = accumulate((shard.rows for shard in shards), initial=stop)
+        if any(shard.rows and shard.first_id != first_id for shard, first_id in zip(shards, expected, strict=True)):
             return range(first, stop), index
-        stop += run.rows
-    return range(first, stop), len(entry.runs)
+        stop = end
+    return range(first, stop), len(runs)

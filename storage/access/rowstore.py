@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -39,6 +39,16 @@ def shards_digest(shards: list[Shard]) -> str:
     return files.checksum(" ".join(shard.checksum for shard in shards).encode())
 
 
+def tables_of_versions(folder: str, name: str) -> Iterator[OutputTable]:
+    """Where to look for the shards of a pickled store: the table now, and before each delete, upsert or compaction."""
+    return (output.table(name) for output in Output(folder).versions())
+
+
+def replaced(folder: str) -> ManifestError:
+    """The error for a pickled store whose version is gone."""
+    return ManifestError(f"{folder} was replaced after this store was opened. Open it again.")
+
+
 def as_rows(rows: Any, total: int) -> tuple[np.ndarray, tuple[int, ...]]:
     """Row numbers, a slice or a boolean mask as flat int64, and the shape that the result takes."""
     if type(rows) is np.ndarray and rows.ndim == 1 and rows.dtype == np.int64 and rows.flags.c_contiguous:
@@ -62,7 +72,7 @@ class RowStore:
     """Random access to the rows of one packed table, by position or id, as NumPy arrays.
 
     Local Arrow shards are memory-mapped. Others are first copied to a local cache. The store pickles as a path, and
-    does not see rows that were appended after it was opened. Any read raises `ShardError` if it finds a shard absent or
+    keeps the version that it opened until `refresh`. Any read raises `ShardError` if it finds a shard absent or
     damaged.
 
     The store is also an Arrow stream of its decoded rows, which DuckDB, Polars and pandas read. See `to_reader`.
@@ -119,15 +129,32 @@ class RowStore:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         folder, name, fit_id, count, digest, max_mapped = state
-        output = Output(folder)
-        entry = output.table(name).entry
-        # Ignore runs appended since pickling. They could even change whether a column is regular.
-        ends = accumulate(len(run.shards) for run in entry.runs)
-        entry.runs = [run for run, end in zip(entry.runs, ends, strict=True) if end <= count]
-        entry.rows = sum(run.rows for run in entry.runs)
-        self._open(output.table(name), fit_id, max_mapped)
-        if shards_digest(self.shards) != digest:
-            raise ManifestError(f"{folder} was replaced after this store was opened. Open it again.")
+        for table in tables_of_versions(folder, name):
+            # Ignore runs appended since pickling. They could even change whether a column is regular.
+            entry, ends = table.entry, accumulate(len(run.shards) for run in table.entry.runs)
+            entry.runs = [run for run, end in zip(entry.runs, ends, strict=True) if end <= count]
+            entry.rows = sum(run.rows for run in entry.runs)
+            if entry.fit_id != fit_id or shards_digest(entry.shards) == digest:
+                return self._open(table, fit_id, max_mapped)
+        raise replaced(folder)
+
+    def refresh(self) -> bool:
+        """Move to the output's latest version. Row numbers may change, and ids do not.
+
+        Returns:
+            Whether the table's rows or their shards have changed.
+
+        Raises:
+            FitMismatchError: The output was replaced by one with another fit. The store is then unchanged.
+        """
+        latest = self.latest()
+        has_changed = shards_digest(latest.shards) != shards_digest(self.shards)
+        self.__dict__ = vars(latest)
+        return has_changed
+
+    def latest(self) -> Self:
+        """A new store of the output's latest version. Raises `FitMismatchError` if that has another fit."""
+        return type(self)(self.table.output.folder, self.table.name, self.fit.fit_id, max_mapped=self._max_mapped)
 
     def __len__(self) -> int:
         return self._rows

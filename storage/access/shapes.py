@@ -68,10 +68,9 @@ def table_shapes(table: OutputTable, columns: list[str]) -> Shapes:
     floats = {name for name, kind in kinds.items() if pa.types.is_floating(kind)}
     to_scan = [name for name, kind in kinds.items() if _has_numbers(kind) and name not in floats]
     shapes: Shapes = {name: [] for name in floats}
-    recorded = [run.null_columns for run in table.entry.runs]
-    if None not in recorded and not is_mapped_in_place(table):  # A scan could fetch every shard.
+    with_nulls = table.entry.null_columns
+    if with_nulls is not None and not is_mapped_in_place(table):  # A scan could fetch every shard.
         decided = {name for name in to_scan if is_regular_without_nulls(kinds[name])}
-        with_nulls = {name for names in recorded for name in names or ()}
         shapes |= {name: [] for name in to_scan if name in decided and name not in with_nulls}
         to_scan = [name for name in to_scan if name not in decided]
     if not to_scan:

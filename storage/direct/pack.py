@@ -13,6 +13,11 @@ import numpy as np
 
 from ...quantization.errors import ConfigError
 from ...quantization.statistics.summary import Summary, merge_parts
+from ..editing.decide import decide
+from ..editing.job_context import close_context, job_context
+from ..editing.rewrite import rewrite_shard
+from ..editing.search import search_shard
+from ..editing.steps import begin, finish
 from ..filesystems.buckets import using
 from ..job.commit import commit
 from ..job.folder import JobFolder
@@ -23,7 +28,8 @@ from ..passes import progress
 from ..passes.scan import save_fit, scan_unit
 from ..passes.write import write_unit
 from ..planning.appending import SourceMaker
-from ..planning.prepare import Job, prepare
+from ..planning.job import Job
+from ..planning.prepare import prepare
 from ..planning.setup import TableSetup, naming, set_up_tables
 from ..sources.chunks.content_hash import content_hash
 from ..sources.chunks.convert import (
@@ -44,6 +50,7 @@ from .options import by_table, checked_workers, direct_config
 from .staging import Stager, new_job, remove_staged
 
 _NAME = "the data"
+_Unit = TypeVar("_Unit")
 _Result = TypeVar("_Result")
 
 
@@ -185,13 +192,24 @@ def _run(job: Job, workers: int) -> Manifest:
             index = plan.units[receipt.unit].table
             receipts.append(receipt)
             merged[index] = merge_parts(merged[index], parts)
-        return commit(plan, receipts, merged)
+        if not plan.edit:
+            return commit(plan, receipts, merged)
+        try:
+            context = job_context(plan, [receipt.model_dump_json() for receipt in receipts])
+            searches = _each_unit(lambda _, search: search_shard(context, search), plan, begin(plan, context), workers)
+            decision = decide(context, searches)
+            rewritten = _each_unit(lambda _, each: rewrite_shard(plan, context, each), plan, decision.rewrites, workers)
+            return commit(plan, receipts, merged, finish(plan, context, decision, rewritten))
+        finally:
+            close_context(plan)
 
 
-def _each_unit(step: Callable[[Plan, int], _Result], plan: Plan, units: list[int], workers: int) -> Iterator[_Result]:
+def _each_unit(
+    step: Callable[[Plan, _Unit], _Result], plan: Plan, units: list[_Unit], workers: int
+) -> Iterator[_Result]:
     """Results and the first error come in order."""
 
-    def work(unit: int) -> _Result:
+    def work(unit: _Unit) -> _Result:
         with progress.working(plan.job):
             return step(plan, unit)
 

@@ -1,5 +1,7 @@
 """Removing what jobs have left in an output: files that the manifest does not list and that featpack wrote."""
 
+import json
+import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -17,6 +19,7 @@ from .scratch import remove_empty_folders
 
 # A job that is about to swap the manifest must not lose a shard, whatever --older-than says.
 _COMMIT_SECONDS = 600
+_REPORT_TITLE, _TITLE_BYTES = " · featpack report</title>".encode(), 4096
 
 
 @dataclass
@@ -33,8 +36,9 @@ class Cleaned:
 def clean(folder: str, *, older_than: float | None = None, dry_run: bool = False) -> Cleaned:
     """Remove the job files that the manifest does not list, and stale caches. Safe beside running jobs.
 
-    An unfinished job is removed only if it has written nothing for `older_than` seconds. Raises `ManifestError` if
-    the folder is not an output.
+    An unfinished job is removed only if it has written nothing for `older_than` seconds. Once rows have been
+    deleted, earlier reports go too, and so do the jobs that a later commit has overtaken. Raises `ManifestError` if the
+    folder is not an output.
     """
     folder = files.absolute(folder).removesuffix(f"/{MANIFEST}")
     system, cleaned, jobs = files.filesystem(folder), Cleaned(), _files_by_job(folder)
@@ -45,13 +49,17 @@ def clean(folder: str, *, older_than: float | None = None, dry_run: bool = False
     if not (output or jobs):
         raise ManifestError(f"{folder} has no {MANIFEST} and no unfinished job: it is not an output.")
     listed = output.manifest.listed_paths() if output else set()
-    in_use = set(map(job_of, listed))
+    in_use = {*map(job_of, listed), output.manifest.job if output else None}
+    erases = output is not None and output.manifest.has_deletions
     for job, found in jobs.items():
         unlisted = {path: file for path, file in found.items() if path not in listed}
         if job.job in in_use:
             unlisted = {path: file for path, file in unlisted.items() if not job.is_record(path)}
         elif not (
-            _is_over(job, states[job], list(found.values()), older_than, output is not None)
+            (
+                _is_over(job, states[job], list(found.values()), older_than, output is not None)
+                or (erases and output and _is_overtaken(job, output))
+            )
             and (dry_run or job.change_stage(states[job], "removing"))
         ):
             cleaned.spared.append(job.job)
@@ -67,9 +75,11 @@ def clean(folder: str, *, older_than: float | None = None, dry_run: bool = False
             if PUBLISHED_NAME.fullmatch(path) and path not in listed
         ]
         stale = [file for file in files.parallel_map(system.stat, withdrawn) if file]
+        stale += _old_reports(folder, manifest_file.modified) if erases else []
         files.parallel_map(system.delete, [] if dry_run else [file.path for file in stale])
         cleaned.removed += stale
-        cleaned.removed += remove_stale(output, manifest_file.modified, dry_run)
+        # A reader of an earlier version may have indexed a deleted id at any time.
+        cleaned.removed += remove_stale(output, math.inf if erases else manifest_file.modified, dry_run)
     if (left := file_sizes(folder)) is not None:
         gone = {file.path for file in cleaned.removed} if dry_run else set()
         cleaned.folder_bytes = sum(size for path, size in left.items() if path not in gone)
@@ -100,6 +110,24 @@ def _is_over(
     resumed = files.filesystem(job.output).stat(job.path(job.state))  # It may have since the folder was listed.
     idle = max(time.time() - max(file.modified for file in [*found, *filter(None, [resumed])]), 0)
     return idle >= (max(older_than, _COMMIT_SECONDS) if stage == "committing" else older_than)
+
+
+def _is_overtaken(job: JobFolder, output: Output) -> bool:
+    """Whether the job started from an earlier manifest, so that it can never commit."""
+    plan = job.read(job.plan)
+    return plan is not None and json.loads(plan)["base"] != files.checksum(output.content)
+
+
+def _old_reports(folder: str, committed: float) -> list[FileStat]:
+    """The pages that `featpack report` wrote into the folder before the last commit. They are known by their title."""
+    system = files.filesystem(folder)
+
+    def is_report(file: FileStat) -> bool:
+        with system.open(file.path) as page:
+            return _REPORT_TITLE in page.read(_TITLE_BYTES)
+
+    pages = (file for file in system.walk(folder) if file.path.lower().endswith((".html", ".htm")))
+    return [page for page in pages if page.modified <= committed and is_report(page)]
 
 
 def _remove(job: JobFolder, paths: list[str], whole: bool) -> None:

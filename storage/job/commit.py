@@ -1,24 +1,51 @@
 """The last step of a job: account for every row, and replace the manifest if it is the one the job started from."""
 
+import json
 import shutil
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Protocol
 
 from ...quantization.errors import DataError, FeatpackError, listing
 from ...quantization.statistics.summary import Summary
 from ..errors import ManifestError
 from ..filesystems import files
-from ..output.folder import Output
-from ..output.manifest import MANIFEST, Manifest
+from ..output.folder import Output, OutputTable
+from ..output.manifest import MANIFEST, History, Manifest, TableEntry
 from ..sources import Source
 from .entry import EntryWriter, first_reject_message
-from .folder import Fitted, JobFile, JobFolder, Receipt, job_of, new_attempt, removed
+from .folder import Fitted, JobFile, JobFolder, Receipt, job_of, new_attempt, removed, stage_of
 from .plan import Plan, TablePlan
-from .publish import publish, withdrawn
+from .publish import publish, retired, withdrawn
 from .scratch import remove_scratch
 
 Parts = Mapping[int, Mapping[str, Summary]]
+
+
+class Revision(Protocol):
+    """Applies a plan's edit to the manifest."""
+
+    def history(self, table: OutputTable, history: History) -> History:
+        """The runs of a table to which the job adds one."""
+
+    def entries(self, base: Output) -> dict[str, TableEntry]:
+        """The entries of the other tables that change."""
+
+
+class _Base(Output):
+    """The output that a job adds to. It can read the job's own files too, which have no checksums yet."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan.output)
+        self._job = plan.job
+        if files.checksum(self.content) != plan.base:
+            raise FileNotFoundError(MANIFEST)
+
+    def _check(self, relative: str, checksum: str | None) -> None:
+        if job_of(relative) != self._job:
+            super()._check(relative, checksum)
+        elif checksum is None:
+            raise FileNotFoundError(self.path(relative))
 
 
 def check_bad_share(table: TablePlan, rejected: int, read: int, example: str) -> None:
@@ -35,7 +62,7 @@ def no_rows(source: Source[Any]) -> DataError:
     return DataError(f"the input has no rows: {listing(fragment.path for fragment in source.fragments)}.")
 
 
-def commit(plan: Plan, receipts: Sequence[Receipt], parts: Parts) -> Manifest:
+def commit(plan: Plan, receipts: Sequence[Receipt], parts: Parts, revision: Revision | None = None) -> Manifest:
     """Publish a job's work and return the new manifest. Running this twice, even at once, is harmless.
 
     `parts` holds each table's merged summaries from pass 2. Raises `DataError` if the rows do not add up, `GateError`
@@ -43,21 +70,22 @@ def commit(plan: Plan, receipts: Sequence[Receipt], parts: Parts) -> Manifest:
     """
     folder, swapped = plan.folder, False
     start = folder.read(MANIFEST)
-    if (None if start is None else files.checksum(start)) == plan.base:
+    # An edit comes without its revision only if it is known to be committed, perhaps with nothing to change.
+    if (None if start is None else files.checksum(start)) == plan.base and (revision or not plan.edit):
         if before := _parse(start):  # Its job may have been killed just after its commit.
             remove_scratch(plan.output, before)
         try:
-            swapped = _swap(folder, start, _manifest(plan, before, receipts, parts))
+            manifest = _manifest(plan, before, receipts, parts, revision)
+            if before and plan.edit and manifest.tables == before.tables:
+                return _leave_unchanged(plan, before)
+            swapped = _swap(folder, start, manifest)
         except FileNotFoundError as error:
             if folder.read(MANIFEST) == start:  # Otherwise another attempt has committed, and cleared its scratch.
                 raise removed(error) from None
     latest = _parse(folder.read(MANIFEST))
-    if latest is None or not (swapped or plan.job in map(job_of, latest.listed_paths())):
+    if latest is None or not (swapped or _holds(latest, plan)):
         folder.enter("running")
-        raise FeatpackError(
-            f"another job changed {plan.output} while this one ran, so this one published nothing. "
-            "Run it again to start from what is there now."
-        )
+        raise overtaken(plan)
     publish(plan.output, latest)
     folder.enter("committed")
     return latest
@@ -66,7 +94,34 @@ def commit(plan: Plan, receipts: Sequence[Receipt], parts: Parts) -> Manifest:
 def is_committed(plan: Plan) -> bool:
     """Whether the output's manifest lists this job's work."""
     latest = _parse(plan.folder.read(MANIFEST))
-    return latest is not None and plan.job in map(job_of, latest.listed_paths())
+    return latest is not None and _holds(latest, plan)
+
+
+def is_overtaken(plan: Plan) -> bool:
+    """Whether the manifest is no longer the one that the job started from."""
+    content = plan.folder.read(MANIFEST)
+    return (None if content is None else files.checksum(content)) != plan.base
+
+
+def overtaken(plan: Plan) -> FeatpackError:
+    """The error for a job that has lost a race."""
+    return FeatpackError(
+        f"another job changed {plan.output} while this one ran, so this one published nothing. "
+        "Run it again to start from what is there now."
+    )
+
+
+def _holds(manifest: Manifest, plan: Plan) -> bool:
+    """An edit may leave no file of its own, and may even find nothing to change."""
+    if plan.job == manifest.job or plan.job in map(job_of, manifest.listed_paths()):
+        return True
+    return plan.edit is not None and stage_of(plan.folder.read(plan.folder.state)) == "committed"
+
+
+def _leave_unchanged(plan: Plan, manifest: Manifest) -> Manifest:
+    plan.folder.enter("committed")
+    remove_scratch(plan.output, manifest.model_copy(update={"job": plan.job}))
+    return manifest
 
 
 def _parse(content: bytes | None) -> Manifest | None:
@@ -87,13 +142,14 @@ def _swap(folder: JobFolder, start: bytes | None, manifest: Manifest) -> bool:
     return files.filesystem(folder.output).swap(folder.path(MANIFEST), start, manifest.to_bytes())
 
 
-def _manifest(plan: Plan, before: Manifest | None, receipts: Sequence[Receipt], parts: Parts) -> Manifest:
+def _manifest(
+    plan: Plan, before: Manifest | None, receipts: Sequence[Receipt], parts: Parts, revision: Revision | None
+) -> Manifest:
     folder, receipts = plan.folder, sorted(receipts, key=lambda receipt: receipt.unit)
     if plan.pack and [receipt.unit for receipt in receipts] != list(range(len(plan.units))):
         raise FeatpackError(f"the runner gave {len(receipts)} results for {len(plan.units)} units of work.")
-    base = Output(plan.output) if plan.append and before else None
+    base = _Base(plan) if plan.append and before else None
     tables, checksums = (dict(base.manifest.tables), dict(base.manifest.checksums)) if base else ({}, {})
-    format_version = base.manifest.format_version if base else 1
     for index, table in enumerate(plan.tables):
         table_receipts = [receipt for receipt in receipts if plan.units[receipt.unit].table == index]
         fitted, attempt = folder.read_fitted(index), new_attempt()
@@ -102,12 +158,13 @@ def _manifest(plan: Plan, before: Manifest | None, receipts: Sequence[Receipt], 
             _check_row_counts(plan, table, fitted, table_receipts, rejects)
         writer = EntryWriter(plan, index, fitted, table_receipts, attempt)
         old = base.table(table.name) if base and table.name in tables else None
-        tables[table.name] = writer.entry(parts.get(index, {}), rejects, old)
+        tables[table.name] = writer.entry(parts.get(index, {}), rejects, old, revision.history if revision else None)
         checksums |= writer.checksums
-        format_version = max(format_version, folder.read_fit(fitted.fit).format_version)
+    if base and revision:
+        tables |= revision.entries(base)
     listed = sorted({path for table in tables.values() for path in table.metadata_paths()})
     manifest = Manifest(
-        format_version=format_version,
+        format_version=max(_format_version(folder, table) for table in tables.values()),
         featpack_version=version("featpack"),
         job=plan.job,
         request=plan.request,
@@ -117,7 +174,16 @@ def _manifest(plan: Plan, before: Manifest | None, receipts: Sequence[Receipt], 
         checksums={path: checksums.get(path) or files.file_checksum(folder.path(path)) for path in listed},
     )
     manifest.withdrawn = withdrawn(plan.output, before, manifest)
+    if base:
+        manifest.previous, manifest.has_deletions = base.manifest.previous, base.manifest.has_deletions
+    if base and plan.edit:
+        manifest.previous, manifest.retired = folder.previous_manifest, retired(base.manifest, manifest)
+        manifest.has_deletions |= any(edit.ids == "file" or edit.dropped_runs for edit in plan.edit.tables)
     return manifest
+
+
+def _format_version(folder: JobFolder, table: TableEntry) -> int:
+    return max(table.format_version, int(json.loads(files.read_bytes(folder.path(table.fit)))["format_version"]))
 
 
 def _join_rejects(folder: JobFolder, receipts: list[Receipt], path: str) -> str | None:

@@ -2,8 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...quantization.errors import GateError, listing
@@ -16,17 +15,22 @@ from ..output import gigl, lean
 from ..output.assessment import assess
 from ..output.folder import OutputTable
 from ..output.gates import failed_gates
-from ..output.manifest import Run, TableEntry
+from ..output.manifest import History, Run, TableEntry, history_keys
 from ..output.quality import Quality
 from ..output.shards import shard_format
 from ..output.summaries import without_extra_rows
 from ..table.categorical import with_top_counts
-from .folder import Fitted, Receipt
+from ..table.fit import Fit
+from .folder import Fitted, JobFolder, Receipt
 from .metadata import MetadataWriter
 from .plan import Plan
 from .publish import published_name, table_prefix
+from .table_files import TableFiles
 
 _LONGEST_REJECT = 2**27
+
+Revise = Callable[[OutputTable, History], History]
+"""Takes a table as it was and its history with the new run, and applies the job's edit to that."""
 
 
 def first_reject(path: str) -> dict[str, Any]:
@@ -50,10 +54,13 @@ class EntryWriter:
         self._metadata = MetadataWriter(plan.folder, index, attempt)
         self.checksums = self._metadata.checksums
 
-    def entry(self, parts: Mapping[str, Summary], rejects: str | None, old: OutputTable | None) -> TableEntry:
+    def entry(
+        self, parts: Mapping[str, Summary], rejects: str | None, old: OutputTable | None, revise: Revise | None
+    ) -> TableEntry:
         """Write the metadata and return the entry.
 
-        `parts` are the summaries of pass 2, and `old` is the table to append to. Raises `GateError`.
+        `parts` are the summaries of pass 2, and `old` is the table to append to. `revise` is set if the job also
+        changes its earlier rows. Raises `GateError`.
         """
         statistics, metadata = Statistics({**self._first_pass(), **parts}), self._metadata
         if self._fitted.summaries is None:  # Pass 2 has counted the categories.
@@ -70,38 +77,22 @@ class EntryWriter:
             saved = metadata.lean_run(quality)
         else:
             saved = metadata.run(statistics, quality)
-        if self._plan.pack:
-            run = self._run(rejects, saved)
-            run.replaced_rows = replaced.rows if replaced else None
-            runs = [*(earlier | {run.name: run}).values()]
-        else:
-            runs = []
-        if self._table.lean or any(run.lean for run in runs):
-            pool = self._pooled(old, runs, quality) if old and len(runs) > 1 else None
-            return self._describe(runs, old, saved | metadata.lean_table(pool))
-        if old and len(runs) > 1:
-            statistics = self._merged(old, statistics)
-            quality = self._assess(statistics)
-            saved = metadata.merged(statistics, quality)
-        return self._describe(runs, old, saved | metadata.table(self._table.spec, statistics, quality))
+        if not self._plan.pack:
+            whole = (
+                metadata.lean_table(None) if self._table.lean else metadata.table(self._table.spec, statistics, quality)
+            )
+            return self._describe([], old, saved | whole)
+        run = self._run(rejects, saved)
+        run.replaced_rows = replaced.rows if replaced else None
+        history = [*({each.name: each for each in (old.entry.history() if old else ())} | {run.name: run}).values()]
+        history = revise(old, history) if revise and old else history
+        table = TableFiles(
+            metadata, self._table.spec, self._assess, old, {run.summaries: statistics}, {run.quality: quality}
+        )
+        return self._describe(history, old, table.write(history_keys(history)["runs"]))
 
     def _first_pass(self) -> dict[str, Summary]:
         return {} if self._fitted.summaries is None else self._folder.read_statistics(self._fitted.summaries).parts
-
-    def _merged(self, old: OutputTable, statistics: Statistics) -> Statistics:
-        """A run cannot be taken back out of the table's merged statistics, so a replacement merges them afresh."""
-        others = [run.summaries for run in old.entry.runs if run.name != self._plan.run_name]
-        saved = map(old.output.summaries, others) if len(others) < len(old.entry.runs) else [old.statistics()]
-        categorical = self._table.spec.categorical
-        merged = reduce(lambda total, part: with_top_counts(total.merge(part), categorical), saved, statistics)
-        return without_extra_rows(merged)
-
-    def _pooled(self, old: OutputTable, runs: list[Run], quality: Quality) -> Quality:
-        """The quality of all `runs`, given that of the new one."""
-        name, layout = self._plan.run_name, self._fit.layout
-        if old.entry.lean and 1 < len(old.entry.runs) < len(runs):
-            return lean.pooled(layout, old.read_quality(), lean.of_run(quality, name))
-        return lean.pooled_runs(layout, ((run, quality if run.name == name else old.read_quality(run)) for run in runs))
 
     def _assess(self, statistics: Statistics, notes: Sequence[tuple[str, str]] = ()) -> Quality:
         table = self._table
@@ -175,12 +166,11 @@ class EntryWriter:
             **saved,
         )
 
-    def _describe(self, runs: list[Run], old: OutputTable | None, saved: dict[str, Any]) -> TableEntry:
+    def _describe(self, history: History, old: OutputTable | None, saved: dict[str, Any]) -> TableEntry:
         spec = self._table.spec
         columns = gigl.shard_columns(spec, self._fit, self._table.format)
         entry = TableEntry(
             fit_id=self._fit.fit_id,
-            rows=sum(run.rows for run in runs),
             bytes_per_row=self._fit.codec.bytes_per_row,
             format=self._table.format,
             packed_column=columns.packed_column,
@@ -191,16 +181,18 @@ class EntryWriter:
             arrow_schema=encode_schema(columns.schema),
             fit=self._fitted.fit,
             fit_rows=old.entry.fit_rows if old else self._fitted.sampled_rows,
-            runs=runs,
+            **history_keys(history),
             **saved,
         )
-        entry.companions = self._companions(entry)
+        entry.companions = companions(self._folder, self._table.name, self._fit, entry)
         return entry
 
-    def _companions(self, entry: TableEntry) -> dict[str, str]:
-        prefix, codec, texts = table_prefix(self._table.name), self._fit.codec, {}
-        if codec.scheme in scheme_names():  # A fit may come from a user's scheme that is not installed here.
-            texts = get_scheme(codec.scheme).companions(codec, entry.edges is not None)
-        if gigl.has_gigl_layout(codec.scheme, entry.format):
-            texts |= gigl.companions(self._fit, entry, self._folder.path(prefix).rstrip("/"))
-        return {prefix + file: text for file, text in texts.items()}
+
+def companions(folder: JobFolder, table: str, fit: Fit, entry: TableEntry) -> dict[str, str]:
+    """The table's text files for other projects' readers, by path."""
+    prefix, codec, texts = table_prefix(table), fit.codec, {}
+    if codec.scheme in scheme_names():  # A fit may come from a user's scheme that is not installed here.
+        texts = get_scheme(codec.scheme).companions(codec, entry.edges is not None)
+    if gigl.has_gigl_layout(codec.scheme, entry.format):
+        texts |= gigl.companions(fit, entry, folder.path(prefix).rstrip("/"))
+    return {prefix + file: text for file, text in texts.items()}

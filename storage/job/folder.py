@@ -29,8 +29,6 @@ JOBS = "jobs"
 JOB_DIGITS = 12
 _IN_JOB = re.compile(rf"{JOBS}/([0-9a-f]{{{JOB_DIGITS}}})/")
 _READ_BYTES = 2**23
-STAGED_SUFFIX = ".staged"
-"""Of a shard that gets its real name outside the job's folder, once committed."""
 
 Stage = Literal["running", "committing", "committed", "removing"]
 """How far a job has got. Jobs and `clean` change it by conditional writes, so only one of them has the folder."""
@@ -46,6 +44,11 @@ class JobFile(Enum):
     STATE = "state.json"
     RESULT = "result.json"
     SUBMISSION = "dataflow.json"
+    OUTCOME = "change.json"
+    IDS = "ids.arrow"
+    PREVIOUS_MANIFEST = "previous-manifest.json"
+    REWRITTEN_SHARD = "rewritten/part-{unit:05d}-{attempt}{suffix}"
+    REWRITE_RECEIPT = "rewritten/receipts/{unit:05d}.json"
     STOP_MARKER = "cancelled-{token}"
     SPILL = "spill/{attempt}{token}.npz"
     SPILLED_COUNTS = "spill/{attempt}{token}.arrow"
@@ -62,6 +65,7 @@ class JobFile(Enum):
     UNIT_SUMMARIES = "{table}/part-{unit:05d}-{attempt}.npz"
     RECEIPT = "{table}/receipts/{unit:05d}-{fit_id:.8}.json"
     REJECTS = "{table}/meta-{attempt}/rejects.jsonl"
+    REMOVED_ROWS = "{table}/meta-{attempt}/removed.arrow"
     RUN_SUMMARIES = "{table}/meta-{attempt}/summaries.npz"
     RUN_QUALITY = "{table}/meta-{attempt}/quality.json"
     TABLE_SUMMARIES = "{table}/meta-{attempt}/all-summaries.npz"
@@ -75,7 +79,7 @@ class JobFile(Enum):
 
 
 # These outlive the commit, for a rerun and for a driver that still waits. The manifest need not list them.
-_RECORDS = frozenset({JobFile.PLAN, JobFile.STATE, JobFile.RESULT, JobFile.SUBMISSION, JobFile.FITTED})
+_RECORDS = frozenset({JobFile.PLAN, JobFile.STATE, JobFile.RESULT, JobFile.OUTCOME, JobFile.SUBMISSION, JobFile.FITTED})
 
 
 def new_attempt() -> str:
@@ -86,7 +90,7 @@ def new_attempt() -> str:
 @cache
 def _name_patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
     """Patterns for the records with their locks, and for all of a job's files with those of unfinished writes."""
-    suffixes = [STAGED_SUFFIX, *(kind.suffix for kind in shard_formats() if not kind.published)]
+    suffixes = sorted({kind.job_suffix for kind in shard_formats()})
     fields = {"table": r"\d+", "unit": r"\d+", "attempt": "[0-9a-f]{8}", "token": "[0-9a-f]{6}", "fit_id": r"\w+"}
     fields["suffix"] = f"(?:{'|'.join(map(re.escape, suffixes))})"
 
@@ -172,6 +176,21 @@ class JobFolder:
     def state(self) -> str:
         """The name of the file that holds the `Stage`."""
         return self.name(JobFile.STATE)
+
+    @property
+    def outcome(self) -> str:
+        """The name of an edit's `Outcome`."""
+        return self.name(JobFile.OUTCOME)
+
+    @property
+    def ids(self) -> str:
+        """The name of the Arrow file of the ids to delete."""
+        return self.name(JobFile.IDS)
+
+    @property
+    def previous_manifest(self) -> str:
+        """The name of the copy of the manifest that an edit starts from."""
+        return self.name(JobFile.PREVIOUS_MANIFEST)
 
     def spill_folder(self, *, staged: bool = False) -> str:
         """The full path of the folder for counts of categories. Those of `staged` rows go when the rows do."""

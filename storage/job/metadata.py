@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import IO, Any
 
+import pyarrow as pa
+
 from ...quantization.statistics.table import Statistics
 from ..filesystems import files
 from ..output import lean
@@ -25,13 +27,26 @@ class MetadataWriter:
 
     def run(self, statistics: Statistics, quality: Quality) -> dict[str, Any]:
         """A run's files. They serve its table too while that has no other run."""
-        summaries = self._stream(JobFile.RUN_SUMMARIES, lambda sink: write_summaries(sink, statistics))
+        summaries = self.stream(JobFile.RUN_SUMMARIES, lambda sink: write_summaries(sink, statistics))
         return {"summaries": summaries, "quality": self._write(JobFile.RUN_QUALITY, quality.to_bytes())}
 
     def merged(self, statistics: Statistics, quality: Quality) -> dict[str, Any]:
         """The same files for a table of several runs."""
-        summaries = self._stream(JobFile.TABLE_SUMMARIES, lambda sink: write_summaries(sink, statistics))
+        summaries = self.stream(JobFile.TABLE_SUMMARIES, lambda sink: write_summaries(sink, statistics))
         return {"summaries": summaries, "quality": self._write(JobFile.TABLE_QUALITY, quality.to_bytes())}
+
+    def quality(self, file: JobFile, quality: Quality) -> dict[str, Any]:
+        """Only the file of errors, for statistics that are saved already."""
+        return {"quality": self._write(file, quality.to_bytes())}
+
+    def removed_rows(self, rows: pa.Table) -> str:
+        """The path of a run's file of removed rows."""
+
+        def write(sink: IO[bytes]) -> None:
+            with pa.ipc.new_file(sink, rows.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+                writer.write_table(rows)
+
+        return self.stream(JobFile.REMOVED_ROWS, write)
 
     def table(self, spec: TableSpec, statistics: Statistics, quality: Quality) -> dict[str, Any]:
         """The files that only a table has."""
@@ -42,7 +57,7 @@ class MetadataWriter:
             "statistics_pb": self._write(JobFile.TFMD_STATISTICS, statistics_pb(spec, statistics, quality)),
         }
         if (classes := statistics.classes) and len(classes.labels):
-            paths["class_means"] = self._stream(JobFile.CLASS_MEANS, lambda sink: write_class_means(sink, classes))
+            paths["class_means"] = self.stream(JobFile.CLASS_MEANS, lambda sink: write_class_means(sink, classes))
         return paths
 
     def lean_run(self, quality: Quality) -> dict[str, Any]:
@@ -69,7 +84,8 @@ class MetadataWriter:
         self.checksums[path] = files.checksum(content)
         return path
 
-    def _stream(self, file: JobFile, write: Callable[[IO[bytes]], None]) -> str:
+    def stream(self, file: JobFile, write: Callable[[IO[bytes]], None]) -> str:
+        """Write a file of any size, and return its path."""
         with files.filesystem(self._folder.output).create(self._folder.path(path := self._name(file))) as sink:
             write(sink)
         return path

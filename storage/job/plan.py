@@ -8,12 +8,13 @@ from typing import Any
 from pydantic import Field
 
 from ...quantization.base.options import FitOptions, Stored
-from ..base.records import Record
+from ..base.records import Record, SparingRecord
 from ..filesystems import files
 from ..output.gates import Limits
 from ..output.quality import Baseline
 from ..output.run_input import RunInput
 from ..sources import Piece, Source
+from .edit import Edit
 from .folder import JobFolder
 
 Span = tuple[int, int, int, int, int | None]
@@ -74,8 +75,10 @@ class Unit(Record):
         return sum(weight for _, _, _, weight, _ in self.ranges)
 
 
-class Plan(Record):
+class Plan(SparingRecord):
     """`plan.json`: all that the workers need to know of a job."""
+
+    omitted_if_empty = ("edit",)
 
     job: str
     request: str
@@ -89,6 +92,8 @@ class Plan(Record):
     config: dict[str, Any]
     tables: list[TablePlan]
     units: list[Unit]
+    edit: Edit | None = None
+    """What becomes of rows that are already packed. A delete or a compaction has no `tables` and no `units`."""
 
     @property
     def folder(self) -> JobFolder:

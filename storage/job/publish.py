@@ -7,7 +7,7 @@ import contextlib
 import re
 
 from ..filesystems import files
-from ..output.manifest import DEFAULT_TABLE, Manifest, Shard
+from ..output.manifest import DEFAULT_TABLE, Manifest
 from .folder import job_of
 from .scratch import remove_scratch
 
@@ -33,19 +33,32 @@ def _published(manifest: Manifest) -> set[str]:
 def publish(output: str, manifest: Manifest) -> None:
     """Remove what the manifest withdraws, move the staged shards, write the companion files, and remove scratch."""
     system, current = files.filesystem(output), manifest.listed_paths()
-    files.parallel_map(system.delete, [f"{output}/{path}" for path in manifest.withdrawn if path not in current])
 
-    def move(shard: Shard) -> None:
-        if system.stat(f"{output}/{shard.staged}"):
+    def move(source: str, target: str) -> None:
+        if system.stat(f"{output}/{source}"):
             with contextlib.suppress(FileNotFoundError):  # Another attempt has just moved it.
-                system.move(f"{output}/{shard.staged}", f"{output}/{shard.path}")
+                system.move(f"{output}/{source}", f"{output}/{target}")
 
+    files.parallel_map(
+        lambda pair: move(*pair), [pair for pair in manifest.retired.items() if _is_retirable(*pair, current)]
+    )
+    files.parallel_map(system.delete, [f"{output}/{path}" for path in manifest.withdrawn if path not in current])
     for table in manifest.tables.values():
-        files.parallel_map(move, [shard for shard in table.shards if shard.staged])
+        files.parallel_map(lambda pair: move(*pair), [(s.staged, s.path) for s in table.shards if s.staged])
         for path, text in table.companions.items():
             if files.read_if_present(f"{output}/{path}") != text.encode():
                 files.write_bytes(f"{output}/{path}", text.encode())
     remove_scratch(output, manifest)
+
+
+def _is_retirable(path: str, staged: str, current: set[str]) -> bool:
+    return bool(PUBLISHED_NAME.fullmatch(path) and job_of(staged) and current.isdisjoint((path, staged)))
+
+
+def retired(before: Manifest, after: Manifest) -> dict[str, str]:
+    """The published shards that an edit replaces, with their staged names, under which open readers find them too."""
+    shards, listed = (shard for table in before.tables.values() for shard in table.shards), after.listed_paths()
+    return {shard.path: shard.staged for shard in shards if shard.staged and shard.path not in listed}
 
 
 def withdrawn(output: str, before: Manifest | None, after: Manifest) -> list[str]:

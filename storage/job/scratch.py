@@ -19,7 +19,7 @@ def remove_scratch(output: str, manifest: Manifest) -> None:
     No reader has seen those files, and no later manifest lists them. So this is safe to repeat at any time. Another
     attempt at the job may lose its files, and then finds that the job is committed.
     """
-    folder, listed = JobFolder(output, manifest.job), manifest.listed_paths()
+    folder, listed = JobFolder(output, manifest.job), {*manifest.listed_paths(), manifest.previous}
     if job_of(folder.plan) != manifest.job:
         return
     scratch = []

@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Self, TypeVar
 
 import pyarrow as pa
 
@@ -23,7 +23,7 @@ from ..sources.reshape import bfloat16_patterns
 from ..table.fit import Fit
 from .class_means import class_batches
 from .gigl import read_shard
-from .manifest import MANIFEST, Manifest, Run, Shard, TableEntry, fit_arrays_path
+from .manifest import MANIFEST, DroppedRun, Manifest, Run, Shard, TableEntry, fit_arrays_path
 from .marginals import recover_marginals
 from .quality import Quality, parse_quality
 from .run_input import RunInput, read_run_input
@@ -47,6 +47,27 @@ class Output:
             raise ManifestError(f"{self.folder} has no {MANIFEST}: it is not an output, or its job has not finished.")
         self.content = content
         self.manifest = Manifest.parse(content, path)
+
+    @classmethod
+    def of(cls, folder: str, manifest: Manifest) -> Self:
+        """The output at an absolute path as another manifest than its own describes it."""
+        output = cls.__new__(cls)
+        output.folder, output.content, output.manifest = folder, b"", manifest
+        return output
+
+    @classmethod
+    def earlier(cls, folder: str, relative: str) -> Self:
+        """The output as a job's copy of an earlier manifest describes it. Raises `FileNotFoundError`."""
+        return cls.of(folder, Manifest.parse(files.read_bytes(path := f"{folder}/{relative}"), path))
+
+    def versions(self) -> Iterator["Output"]:
+        """This version, and then those before each rewrite of its shards, as far as `clean` has left them."""
+        output, seen = self, set[str]()
+        with contextlib.suppress(FileNotFoundError):
+            yield output
+            while (previous := output.manifest.previous) and previous not in seen:
+                seen.add(previous)
+                yield (output := self.earlier(self.folder, previous))
 
     def table(self, name: str | None = None) -> "OutputTable":
         """The named table, or the only one."""
@@ -101,7 +122,7 @@ class Output:
 
     def summaries(self, relative: str) -> Statistics:
         """The statistics stored in the file at a relative path."""
-        with self._parsing(relative), self._open(relative) as file:
+        with self._parsing(relative), self.open(relative) as file:
             return read_summaries(file)
 
     def sample_rows(self, relative: str) -> int:
@@ -121,8 +142,8 @@ class Output:
         with self._parsing(relative), pa.memory_map(self.path(relative)) as file:
             return pa.ipc.open_file(file).read_all()
 
-    def _open(self, relative: str) -> IO[bytes]:
-        """A local file is read twice, to save memory. A remote one is fetched once."""
+    def open(self, relative: str) -> IO[bytes]:
+        """A checked file of metadata. A local one is read twice, to save memory, and a remote one is fetched once."""
         if files.is_remote(self.folder):
             return io.BytesIO(self.read(relative))
         self.check(relative)
@@ -181,9 +202,15 @@ class OutputTable:
             fit.bfloat16 = sorted(name for name in fit.layout.spans if name in bfloat16)
         return fit
 
-    def run_input(self, run: Run) -> RunInput:
+    def run_input(self, run: Run | DroppedRun) -> RunInput:
         """What a run remembers of this table's input."""
         return self.output.load(lambda content: read_run_input(content, self.name), run.plan)
+
+    def removed_rows(self, run: Run) -> pa.Table:
+        """The `row` that each removed row had in the run as packed, ascending, and whether it `is_deleted`."""
+        if run.removed is None:
+            return pa.schema({"row": pa.int64(), "is_deleted": pa.bool_()}).empty_table()
+        return self.output.arrow_table(run.removed.rows)
 
     def statistics(self) -> Statistics:
         """The mergeable statistics of all runs. The part "damage" is there if rows were packed.
@@ -205,7 +232,8 @@ class OutputTable:
         Each run keeps a row sample of its own, so together they may hold more than the merged sample.
         """
         entry = self.entry
-        if quality.sampled_rows is not None and (len(entry.runs) < 2 or not (quality.sampled_rows or entry.lean)):
+        may_have_some = quality.sampled_rows or entry.lean or entry.removed_rows
+        if quality.sampled_rows is not None and (len(entry.runs) < 2 or not may_have_some):
             return quality.sampled_rows
         paths = [run.summaries for run in entry.runs if not run.lean] if entry.runs else [entry.summaries]
         try:

@@ -1,18 +1,20 @@
 """`manifest.json`: the one file that says what an output holds. Writing it is the commit."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Annotated, Any
 
 import pyarrow as pa
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 
-from ..base.records import FORMAT_VERSION, Record, decode_schema
+from ..base.records import FORMAT_VERSION, Record, SparingRecord, decode_schema
 from ..errors import FormatVersionError, ManifestError
 from ..table.roles import Edges
 
 MANIFEST = "manifest.json"
 DEFAULT_TABLE = "default"
+_WRONG_ROWS = "the shards' rows do not add up to the stated rows"
 
 
 def _inside(path: str) -> str:
@@ -42,8 +44,20 @@ class Shard(Record):
     """The size of its rows as Arrow batches. The first release did not record it."""
 
 
-class Run(Record):
+class Removed(Record):
+    """The rows that a run has lost since it was packed. Its statistics and errors still count them."""
+
+    deleted: Count = 0
+    superseded: Count = 0
+    """By rows with the same ids in later runs."""
+    rows: RelativePath
+    """An Arrow file with each one's `row` in the run as it was packed, and whether it `is_deleted`."""
+
+
+class Run(SparingRecord):
     """The rows that one job added to a table."""
+
+    omitted_if_empty = ("removed", "upserted_rows")
 
     name: str
     request: str
@@ -53,6 +67,9 @@ class Run(Record):
     rejects: list[RelativePath] = Field(default_factory=list)
     replaced_rows: Count | None = None
     """The rows of the earlier run of this name, if there was one."""
+    upserted_rows: Count = 0
+    """The rows of earlier runs that it superseded."""
+    removed: Removed | None = None
     fit_rows: Count | None = None
     """If the run made its fit from a sample, the rows in that."""
     lean: bool = False
@@ -65,10 +82,64 @@ class Run(Record):
     summaries: RelativePath
     quality: RelativePath
     shards: list[Shard]
+    """Those whose first row is one of the run's. After a compaction, the last may go on into later runs."""
+
+    @property
+    def deleted(self) -> int:
+        """The rows that were deleted from it by id."""
+        return self.removed.deleted if self.removed else 0
+
+    @property
+    def superseded(self) -> int:
+        """The rows that it has lost to upserts."""
+        return self.removed.superseded if self.removed else 0
+
+    @property
+    def packed_rows(self) -> int:
+        """The rows that it had when it was packed."""
+        return self.rows + self.deleted + self.superseded
 
 
-class TableEntry(Record):
+class DroppedRun(Record):
+    """A run that has no rows left. It is remembered so that an append does not pack its input again."""
+
+    name: str
+    request: str
+    plan: RelativePath
+    place: Count
+    """Its index among all the table's runs, dropped or not."""
+    packed_rows: Count
+    rejected: Count = 0
+    deleted: Count = 0
+    """As in `Run`. The rest of its rows were superseded, or went when the run was deleted by name."""
+    superseded: Count = 0
+
+    @property
+    def rows(self) -> int:
+        """It has none."""
+        return 0
+
+
+History = list[Run | DroppedRun]
+"""All the runs that a table has had, in order."""
+
+
+def spans_of(parts: Sequence[Shard] | Sequence[Run]) -> list[range]:
+    """The row numbers of consecutive shards or runs."""
+    return [range(*ends) for ends in pairwise(accumulate((part.rows for part in parts), initial=0))]
+
+
+def history_keys(history: History) -> dict[str, Any]:
+    """The keys of a `TableEntry` that hold a history."""
+    runs = [run for run in history if isinstance(run, Run)]
+    dropped = [run.model_copy(update={"place": at}) for at, run in enumerate(history) if isinstance(run, DroppedRun)]
+    return {"rows": sum(run.rows for run in runs), "runs": runs, "dropped_runs": dropped}
+
+
+class TableEntry(SparingRecord):
     """One table's columns, runs and metadata files."""
+
+    omitted_if_empty = ("dropped_runs",)
 
     fit_id: str
     rows: Count
@@ -95,12 +166,14 @@ class TableEntry(Record):
     companions: dict[RelativePath, str] = Field(default_factory=dict)
     """Text files for other projects' readers, by path. They are written just after the commit."""
     runs: list[Run]
+    dropped_runs: list[DroppedRun] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _check_rows(self) -> "TableEntry":
-        counts = [(run.rows, sum(shard.rows for shard in run.shards)) for run in self.runs]
-        if any(stated != held for stated, held in [*counts, (self.rows, sum(run.rows for run in self.runs))]):
-            raise ValueError("the shards' rows do not add up to the stated rows")
+        starts = (span.start for span in spans_of(self.shards))
+        placed = (next(starts) in span or not shard.rows for run, span in self.run_spans() for shard in run.shards)
+        if not (all(placed) and self.rows == sum(run.rows for run in self.runs) == sum(s.rows for s in self.shards)):
+            raise ValueError(_WRONG_ROWS)
         if len({shard.path for shard in self.shards}) != len(self.shards):
             raise ValueError("a shard is listed twice")
         return self
@@ -109,6 +182,51 @@ class TableEntry(Record):
     def shards(self) -> list[Shard]:
         """The shards of all runs, in row order."""
         return [shard for run in self.runs for shard in run.shards]
+
+    def shard_spans(self) -> list[tuple[Shard, range]]:
+        """Each shard with its row numbers."""
+        return list(zip(shards := self.shards, spans_of(shards), strict=True))
+
+    def run_spans(self) -> list[tuple[Run, range]]:
+        """Each run with its row numbers."""
+        return list(zip(self.runs, spans_of(self.runs), strict=True))
+
+    def history(self) -> History:
+        """`runs`, with the dropped ones in their places."""
+        history: History = [*self.runs]
+        for run in sorted(self.dropped_runs, key=lambda run: run.place):
+            history.insert(run.place, run)
+        return history
+
+    def span_of(self, name: str) -> range:
+        """A run's row numbers. For a dropped run or a new name, the empty range where its rows would go."""
+        start = 0
+        for run in self.history():
+            if run.name == name:
+                return range(start, start + run.rows)
+            start += run.rows
+        return range(start, start)
+
+    @property
+    def removed_rows(self) -> int:
+        """The deleted and superseded rows that the table's statistics, class means and errors still count."""
+        return sum(run.packed_rows - run.rows for run in self.runs)
+
+    @property
+    def shares_shards(self) -> bool:
+        """Whether a shard holds rows of several runs."""
+        return any(run.rows != sum(shard.rows for shard in run.shards) for run in self.runs)
+
+    @property
+    def null_columns(self) -> list[str] | None:
+        """The `null_columns` of all runs, or None unless each has a record of them."""
+        recorded = [run.null_columns for run in self.runs]
+        return None if None in recorded else sorted({name for names in recorded for name in names or ()})
+
+    @property
+    def format_version(self) -> int:
+        """The lowest version of the stored format that can express these runs."""
+        return 2 if self.shares_shards or self.dropped_runs or self.removed_rows else 1
 
     @property
     def shard_schema(self) -> pa.Schema:
@@ -127,10 +245,15 @@ class TableEntry(Record):
         yield from filter(None, (self.schema_pbtxt, self.statistics_pb, self.class_means))
         for run in self.runs:
             yield from (run.plan, run.summaries, run.quality, *run.rejects)
+            if run.removed:
+                yield run.removed.rows
+        yield from (run.plan for run in self.dropped_runs)
 
 
-class Manifest(Record):
+class Manifest(SparingRecord):
     """The content of `manifest.json`. Writing it commits a job."""
+
+    omitted_if_empty = ("retired", "previous", "has_deletions")
 
     format_version: int = 1
     featpack_version: str
@@ -143,6 +266,18 @@ class Manifest(Record):
     """Of every file but the shards, which carry their own."""
     withdrawn: list[RelativePath] = Field(default_factory=list)
     """An earlier manifest's unwanted statistics and its files for other projects' readers. They go after the commit."""
+    retired: dict[RelativePath, RelativePath] = Field(default_factory=dict)
+    """The shards among `withdrawn` that open readers may still need, and the staged names that they go back to."""
+    previous: RelativePath | None = None
+    """A copy of the last manifest whose shards were rewritten. It is there until `clean` removes those shards."""
+    has_deletions: bool = False
+    """Whether anything was ever deleted, so that `clean` must also look for it in reports and abandoned jobs."""
+
+    @model_validator(mode="after")
+    def _check_version(self) -> "Manifest":
+        if any(table.format_version > self.format_version for table in self.tables.values()):
+            raise ValueError(_WRONG_ROWS)
+        return self
 
     def listed_paths(self) -> set[str]:
         """Every file that the manifest needs, under any name that it may have just now."""

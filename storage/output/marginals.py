@@ -1,5 +1,6 @@
-"""Recovers the marginals of a fit that was saved without them, from the other files of its output."""
+"""Recovers the marginals and profiles of a fit that was saved without them, from the other files of its output."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from ...quantization.quality.profile import Profile
 from ...quantization.statistics.marginals import Marginals
+from ..table.fit import Fit
+from .manifest import Run
 
 if TYPE_CHECKING:
     from .folder import OutputTable
@@ -27,3 +30,18 @@ def recover_marginals(table: "OutputTable", profile: Profile | None) -> Marginal
     if profile:
         return Marginals.of_points(deviations, [profile.cumulative(feature) for feature in range(len(deviations))])
     return Marginals(deviations, np.zeros((len(deviations), 0)), np.zeros((len(deviations), 0)))
+
+
+def recover_profiles(origin: "OutputTable", fit: Fit) -> list[Profile]:
+    """The profiles of a first-release fit, if the output still has the statistics of the rows that it was made from.
+
+    They have no scales, since that fit's baseline is in plain units.
+    """
+    runs: Sequence[Run | None] = origin.entry.runs or [None]
+    for run in runs:
+        if not (run or origin.entry).lean and not any(
+            baseline for _, baseline in origin.read_quality(run).with_baselines()
+        ):
+            statistics = origin.output.summaries((run or origin.entry).summaries)
+            return [profile.without_scales() for profile in fit.profiles_of(statistics)]
+    return []

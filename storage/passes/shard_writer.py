@@ -14,11 +14,11 @@ from ...quantization.errors import BadValueError
 from ..access.shapes import is_regular_without_nulls
 from ..base.consecutive import ConsecutiveIds
 from ..filesystems import files
-from ..job.folder import STAGED_SUFFIX, JobFile, Receipt, new_attempt
+from ..job.folder import JobFile, JobFolder, Receipt, new_attempt
 from ..job.plan import Plan
 from ..output.gigl import shard_columns
 from ..output.manifest import Shard
-from ..output.shards import Stamp, shard_format
+from ..output.shards import ShardFormat, Stamp, shard_format
 from ..table.fit import Fit
 
 
@@ -73,42 +73,69 @@ class _HashingSink(io.RawIOBase):
         return self.size
 
 
-class ShardWriter(ExitStack):
-    """One attempt at a unit's shard. Its files appear when the `with` block ends without an error."""
+class ShardFile(ExitStack):
+    """A shard that is being written. It appears under `name` when the `with` block ends without an error."""
 
-    def __init__(self, plan: Plan, unit: int, fit: Fit) -> None:
+    def __init__(
+        self, folder: JobFolder, name: str, kind: ShardFormat, schema: pa.Schema, stamp: Stamp, id_column: str | None
+    ) -> None:
         super().__init__()
-        index = plan.units[unit].table
-        table, self._unit, self._folder = plan.tables[index], unit, plan.folder
-        spec, self._kind, self._id = table.spec, shard_format(table.format), table.spec.id
-        self.columns, self._stamp = shard_columns(spec, fit, table.format), Stamp(fit.fit_id, f"{plan.job}/{unit}")
-        self._name = partial(plan.folder.name, table=index, unit=unit, attempt=new_attempt())
-        self._path = self._name(JobFile.SHARD, suffix=STAGED_SUFFIX if self._kind.published else self._kind.suffix)
-        self.rejects = RejectWriter(plan.folder.path(self._name(JobFile.UNIT_REJECTS)), self)
-        keys = (spec.id, spec.label, *((spec.edges.src, spec.edges.dst) if spec.edges else ()))
-        self._extras = [spec.stored_name(name) for name in spec.passed if name not in keys]
-        stored = [*map(spec.stored_name, spec.passed), *fit.vocabularies]
-        self._watched = [name for name in stored if is_regular_without_nulls(self.columns.schema.field(name).type)]
-        self._rows = self._passed_bytes = self._arrow_bytes = 0
-        self._ids, self._null_columns = ConsecutiveIds(), set[str]()
+        self._folder, self._path, self._kind, self._schema, self._stamp = folder, name, kind, schema, stamp
+        self._id, self._ids, self._rows, self._arrow_bytes = id_column, ConsecutiveIds(), 0, 0
 
     def __enter__(self) -> Self:
         path = self._folder.path(self._path)
         with ExitStack() as opened:
             self._sink = _HashingSink(opened.enter_context(files.filesystem(path).create(path)))
-            writer = self._kind.writer(cast(BinaryIO, self._sink), self.columns.written_schema, self._stamp)
-            self._writer = opened.enter_context(writer)
+            self._writer = opened.enter_context(
+                self._kind.writer(cast(BinaryIO, self._sink), self._schema, self._stamp)
+            )
             self.push(opened.pop_all())
         return self
 
     def write(self, batch: pa.RecordBatch) -> None:
-        """Add a batch of `columns.written_schema`."""
+        """Add a batch of the shard's schema."""
         self._writer.write_batch(batch)
         self._rows += len(batch)
-        self._passed_bytes += batch.select(self._extras).nbytes
         self._arrow_bytes += batch.nbytes
         if self._id:
             self._ids.add(batch.column(self._id))
+
+    def listing(self) -> Shard:
+        """The finished shard as a manifest lists it."""
+        return Shard(
+            path=self._path,
+            rows=self._rows,
+            bytes=self._sink.size,
+            checksum=self._sink.hasher.hexdigest(),
+            tag=self._stamp.tag,
+            arrow_bytes=self._arrow_bytes,
+            first_id=self._ids.first,
+        )
+
+
+class ShardWriter(ShardFile):
+    """One attempt at a unit's shard and its rejected rows."""
+
+    def __init__(self, plan: Plan, unit: int, fit: Fit) -> None:
+        index = plan.units[unit].table
+        table, self._unit = plan.tables[index], unit
+        spec, kind = table.spec, shard_format(table.format)
+        self.columns = shard_columns(spec, fit, table.format)
+        self._name = partial(plan.folder.name, table=index, unit=unit, attempt=new_attempt())
+        path, stamp = self._name(JobFile.SHARD, suffix=kind.job_suffix), Stamp(fit.fit_id, f"{plan.job}/{unit}")
+        super().__init__(plan.folder, path, kind, self.columns.written_schema, stamp, spec.id)
+        self.rejects = RejectWriter(plan.folder.path(self._name(JobFile.UNIT_REJECTS)), self)
+        keys = (spec.id, spec.label, *((spec.edges.src, spec.edges.dst) if spec.edges else ()))
+        self._extras = [spec.stored_name(name) for name in spec.passed if name not in keys]
+        stored = [*map(spec.stored_name, spec.passed), *fit.vocabularies]
+        self._watched = [name for name in stored if is_regular_without_nulls(self.columns.schema.field(name).type)]
+        self._passed_bytes, self._null_columns = 0, set[str]()
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        """Add a batch of `columns.written_schema`."""
+        super().write(batch)
+        self._passed_bytes += batch.select(self._extras).nbytes
         self._null_columns.update(name for name in self._watched if batch.column(name).null_count)
 
     def receipt(self, read: int, rejected: int, empty_rows: Mapping[str, int]) -> Receipt:
@@ -120,15 +147,7 @@ class ShardWriter(ExitStack):
             empty_rows=dict(empty_rows),
             passed_bytes=self._passed_bytes,
             null_columns=sorted(self._null_columns),
-            shard=Shard(
-                path=self._path,
-                rows=self._rows,
-                bytes=self._sink.size,
-                checksum=self._sink.hasher.hexdigest(),
-                tag=self._stamp.tag,
-                arrow_bytes=self._arrow_bytes,
-                first_id=self._ids.first,
-            ),
+            shard=self.listing(),
             rejects=self._name(JobFile.UNIT_REJECTS) if self.rejects.is_used else None,
             summaries=self._name(JobFile.UNIT_SUMMARIES),
         )

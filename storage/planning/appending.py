@@ -1,42 +1,61 @@
-"""Which of an input's rows an append has to pack, given what the table's earlier runs have read."""
+"""Which of an input's rows an append has to pack, and what becomes of the rows that the table has."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
-from ...quantization.errors import DataError
+from ...quantization.errors import ConfigError, DataError, listing
 from ..filesystems import files
+from ..job.edit import TableEdit
 from ..output.folder import OutputTable
+from ..output.manifest import DroppedRun, Run, spans_of
 from ..sources import InputOptions, Roles, Source, Survey
+from ..sources.chunks.memory import MemorySource
 from ..sources.files.source import FileSource
 from ..sources.tables import TableSource
 from ..sources.tables.libraries import own_path
+from .config import JobConfig
 
 SourceMaker = Callable[[InputOptions], Source[Any]]
 
 
-class EarlierRuns:
-    """The input of a table's runs. The run called `run_name`, if there is one, is about to be replaced."""
+_CHANGED = (
+    "Input that {runs} packed has changed, so the changed files were packed again whole. Rows that are no longer in "
+    "them stay in the output: remove those with `featpack delete`."
+)
 
-    def __init__(self, table: OutputTable | None, run_name: str | None) -> None:
-        runs = table.entry.runs if table else []
-        inputs = files.parallel_map(table.run_input, runs) if table else []
-        self._run_name = run_name
-        self._others = {run.name: recorded.source for run, recorded in zip(runs, inputs, strict=True)}
-        self._replaced = self._others.pop(run_name, None) if run_name else None
+
+class EarlierRuns:
+    """A table's runs, dropped ones too, and their input. The job replaces any that has its `run_name`."""
+
+    def __init__(self, table: OutputTable | None, job: JobConfig) -> None:
+        history = table.entry.history() if table else []
+        history = [
+            run for run in history if isinstance(run, Run) or run.name == job.run_name or not job.restore_deleted
+        ]
+        inputs = files.parallel_map(table.run_input, history) if table else []
+        self._table, self._job, self._runs = table, job, {run.name: run for run in history}
+        self._others = {run.name: recorded.source for run, recorded in zip(history, inputs, strict=True)}
+        self._replaced = self._others.pop(job.run_name, None) if job.run_name else None
+        self._read_again: list[str] = []
+        """The other runs whose input an upsert reads again."""
 
     def _like(self, source: Source[Any]) -> dict[str, Source[Any]]:
         return {name: run for name, run in self._others.items() if run.kind == source.kind}
 
     def new_rows(self, make: SourceMaker, options: InputOptions, requested: InputOptions, roles: Roles) -> Source[Any]:
         """Open the input, without what the other runs have packed."""
-        source = make(options)
+        source, upserts = make(options), self._job.upsert and self._table and self._table.entry.id
         if options.where is None and (where := self._filter(source)):
             source = make(options.replace(where=where))
-        source = source.without_packed(self._like(source), requested, roles)
-        if self._replaced and not source.fragments and not isinstance(source, FileSource):
+        if upserts:
+            source, self._read_again = source.with_changes(self._like(source), requested, roles)
+        else:
+            source = source.without_packed(self._like(source), requested, roles)
+        name = self._job.run_name
+        if isinstance(self._runs.get(name or ""), Run) and not source.fragments and not isinstance(source, FileSource):
             raise DataError(
-                f"--append: the input has no rows to replace those of the run {self._run_name}. "
-                f"To remove that run, use `featpack delete --run {self._run_name}`."
+                f"--append: the input has no rows to replace those of the run {name}. "
+                f"To remove that run, use `featpack delete --run {name}`."
             )
         return source
 
@@ -45,16 +64,81 @@ class EarlierRuns:
         runs = filter(None, [self._replaced, *reversed(self._others.values())])
         return next((run.options.where for run in runs if run.kind == source.kind and source.is_same_table(run)), None)
 
-    def check_duplicates(self, source: Source[Any], survey: Survey[Any], are_allowed: bool) -> list[str]:
-        """Raise if another run has packed these rows, unless duplicates `are_allowed`. Returns warnings."""
-        paths = set() if are_allowed else _data_files(source)
-        for name, run in self._others.items() if paths else ():
+    def check_duplicates(self, source: Source[Any], survey: Survey[Any], upserts: bool) -> list[str]:
+        """Raise if another run has packed these rows, unless the job allows that or `upserts`. Returns warnings."""
+        if not (upserts or self._job.allow_duplicates):
+            return self._refuse_copies(source, survey, self._others)
+        notes = [_CHANGED.format(runs=listing(self._read_again, 3))] if self._read_again else []
+        if upserts and not self._job.restore_deleted:
+            with_deletions = (name for name in self._others if has_deletions(self._runs[name]))
+            self._read_again += self._copied(source, survey, list(with_deletions))
+        return notes + source.check_duplicates(survey, {})
+
+    def _copied(self, source: Source[Any], survey: Survey[Any], names: list[str]) -> list[str]:
+        """One of these runs that has packed the same rows, if any has."""
+        try:
+            if names:
+                self._refuse_copies(source, survey, {name: self._others[name] for name in names})
+        except (ConfigError, DataError):
+            half = len(names) // 2
+            return (
+                names
+                if not half
+                else self._copied(source, survey, names[:half]) or self._copied(source, survey, names[half:])
+            )
+        return []
+
+    def edit(self, name: str, source: Source[Any], run_name: str, id_column: str | None) -> TableEdit | None:
+        """What the job must do to the table's earlier rows, if anything. Call `check_duplicates` first."""
+        replaced, upsert = self._runs.get(run_name), bool(self._job.upsert and id_column)
+        guarded = None if self._job.restore_deleted else self._guarded_run(source, replaced)
+        if guarded and not id_column:
+            raise DataError(
+                f"rows were deleted from the run {guarded}, and packing its input again could bring them back. "
+                "Make sure that the input no longer has them, and then pass --restore-deleted."
+            )
+        later_wins = bool(id_column and replaced and (upsert or replaced.superseded))
+        if not (upsert or guarded or later_wins or self._changes_shards(run_name)):
+            return None
+        ids: Literal["new"] | None = "new" if upsert or guarded or later_wins else None
+        return TableEdit(
+            name=name, ids=ids, new_run=run_name, upsert=upsert, later_wins=later_wins, guarded_run=guarded
+        )
+
+    def _guarded_run(self, source: Source[Any], replaced: Run | DroppedRun | None) -> str | None:
+        """A run whose deleted rows the input may still have.
+
+        Other files under the name of a run that was deleted whole are a request for a new run. A table or a stream
+        looks new on each rerun of a job, so it is no such sign.
+        """
+        is_recognisable = isinstance(source, FileSource | MemorySource)
+        if replaced and (replaced.deleted or (has_deletions(replaced) and not is_recognisable)):
+            return replaced.name
+        return next((name for name in self._read_again if has_deletions(self._runs[name])), None)
+
+    def _changes_shards(self, run_name: str) -> bool:
+        """Whether the new run begins or ends within a shard, or the table has an emptied run to let go of."""
+        if not self._table:
+            return False
+        entry = self._table.entry
+        span, bounds = entry.span_of(run_name), {0, *(rows.stop for rows in spans_of(entry.shards))}
+        return not bounds >= {span.start, span.stop} or any(run.removed and not run.rows for run in entry.runs)
+
+    @staticmethod
+    def _refuse_copies(source: Source[Any], survey: Survey[Any], runs: Mapping[str, Source[Any]]) -> list[str]:
+        paths = _data_files(source)
+        for name, run in runs.items() if paths else ():
             if run.kind != source.kind and (shared := paths & _data_files(run)):
                 raise DataError(
                     f"--append: the run {name} has packed {min(shared)}, so its rows would be there twice. Pack all "
                     "rows with --overwrite, or append them all the same with --allow-duplicates."
                 )
-        return source.check_duplicates(survey, {} if are_allowed else self._like(source))
+        return source.check_duplicates(survey, {name: run for name, run in runs.items() if run.kind == source.kind})
+
+
+def has_deletions(run: Run | DroppedRun) -> bool:
+    """Whether the run was deleted whole, or any of its rows by id."""
+    return run.rows + run.superseded < run.packed_rows
 
 
 def _data_files(source: Source[Any]) -> set[str]:

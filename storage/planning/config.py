@@ -26,6 +26,7 @@ def _as_list(value: Any) -> Any:
 
 PathText = Annotated[str, BeforeValidator(_as_text), StringConstraints(min_length=1)]
 Paths = Annotated[list[PathText], BeforeValidator(_as_list)]
+ShardFormatName = Literal["arrow", "parquet", "tfrecord", "tfrecord-gzip", "tfrecord-zlib"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -58,7 +59,7 @@ class TableConfig(InputOptions, FitOptions, ColumnRoles):
     """Fit on about this many rows from all over the input, and then read it once rather than twice."""
     lean: bool = False
     """Keep no input row, and no statistics for a later refit, plan or report."""
-    format: Literal["arrow", "parquet", "tfrecord", "tfrecord-gzip", "tfrecord-zlib"] = "arrow"
+    format: ShardFormatName = "arrow"
     """The shards' format."""
     num_shards: int | None = Field(default=None, ge=1, le=100_000)
     """Write exactly this many shards."""
@@ -94,6 +95,10 @@ class JobConfig(TableConfig):
     """Replace an existing output. It stays readable until the new one is complete."""
     append: bool = False
     """Add the input files that the output lacks, under its fit."""
+    upsert: bool = False
+    """Append, and remove the earlier rows that have the new rows' ids."""
+    restore_deleted: bool = False
+    """Pack rows even if they were deleted from the output."""
     run_name: str | None = Field(default=None, min_length=1)
     """Name these rows, so that a later --append of the same name replaces them."""
     allow_duplicates: bool = False
@@ -101,8 +106,10 @@ class JobConfig(TableConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.overwrite and self.append:
-            raise ValueError("--overwrite and --append exclude each other.")
+        if self.overwrite and (self.append or self.upsert):
+            raise ValueError(f"--overwrite and --{'upsert' if self.upsert else 'append'} exclude each other.")
+        if self.upsert and not self.append:
+            self.append = True
         if self.tables and self.input:
             raise ValueError("give `input` for each of `tables`, not beside them.")
         if "jobs" in self.tables:

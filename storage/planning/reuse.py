@@ -12,7 +12,6 @@ from ...quantization.base.layout import match_names
 from ...quantization.base.options import FitOptions
 from ...quantization.errors import ConfigError, DataError, listing
 from ...quantization.forms.rotated import Rotated
-from ...quantization.quality.profile import Profile
 from ...quantization.rotation.groups import SAMPLE
 from ...quantization.statistics.sample import RowSample
 from ...quantization.statistics.table import Statistics
@@ -20,10 +19,12 @@ from ..base.columns import item_type
 from ..base.records import encode_schema
 from ..categories.column import Categorical
 from ..errors import ManifestError
+from ..job.table_files import removed_rows_note
 from ..output.assessment import assess
 from ..output.folder import Output, OutputTable
 from ..output.gigl import shard_columns
-from ..output.manifest import DEFAULT_TABLE, Run
+from ..output.manifest import DEFAULT_TABLE
+from ..output.marginals import recover_profiles
 from ..output.quality import Quality
 from ..sources.options import SIDE_FILE_OPTIONS
 from ..table.categorical import check_same_names, value_counts, with_limits, with_top_counts
@@ -63,6 +64,8 @@ class SavedStatistics:
     """Each output's fit, by its folder. All have the same features."""
     label: str | None
     """Set if all the outputs have the same label, so that their class sums could be merged."""
+    removed_rows: int
+    """The deleted and superseded rows that the statistics still count."""
 
 
 def _open(option: str, folder: str, table: str) -> OutputTable:
@@ -93,7 +96,7 @@ def reused_fit(name: str, config: TableConfig, existing: OutputTable | None) -> 
     fit = origin.fit_for_encoding()
     if existing and origin is not existing:
         fit = _same_fit(existing, fit)
-    fit.profiles = fit.profiles or _recovered_profiles(origin, fit)
+    fit.profiles = fit.profiles or recover_profiles(origin, fit)
     requested, fitted = config.subset(FitOptions), _with_default_bits(fit.fit_options)
     pairs = {key: (_shown(requested, key), _shown(fitted, key)) for key in requested.to_plain()}
     if config.sparse:
@@ -113,21 +116,6 @@ def reused_fit(name: str, config: TableConfig, existing: OutputTable | None) -> 
                 "Leave the option out, or fit again."
             )
     return ReusedFit(fit, origin.read_quality())
-
-
-def _recovered_profiles(origin: OutputTable, fit: Fit) -> list[Profile]:
-    """The profiles of a first-release fit, if the output still has the statistics of the rows that it was made from.
-
-    They have no scales, since that fit's baseline is in plain units.
-    """
-    runs: Sequence[Run | None] = origin.entry.runs or [None]
-    for run in runs:
-        if not (run or origin.entry).lean and not any(
-            baseline for _, baseline in origin.read_quality(run).with_baselines()
-        ):
-            statistics = origin.output.summaries((run or origin.entry).summaries)
-            return [profile.without_scales() for profile in fit.profiles_of(statistics)]
-    return []
 
 
 def _same_fit(existing: OutputTable, requested: Fit) -> Fit:
@@ -170,7 +158,9 @@ def merge_statistics(table: str, folders: Sequence[str]) -> SavedStatistics:
     kept = (
         Statistics({name: part for name, part in each.parts.items() if not name.startswith(dropped)}) for each in saved
     )
-    return SavedStatistics(reduce(Statistics.merge, kept), fits, label)
+    return SavedStatistics(
+        reduce(Statistics.merge, kept), fits, label, sum(origin.entry.removed_rows for origin in origins)
+    )
 
 
 def _features_of(fit: Fit) -> tuple[Any, ...]:
@@ -248,6 +238,7 @@ def _fit_from_statistics(saved: SavedStatistics, config: TableConfig) -> ReusedF
     fit = fit_table(spec, statistics)
     is_rotated = any(isinstance(segment, Rotated) for segment in fit.codec.segments)
     notes = [SHORT_SAMPLE] if is_rotated and lacks_extra_rows(statistics) else []
+    notes += [removed_rows_note(saved.removed_rows)] * bool(saved.removed_rows)
     return ReusedFit(fit, assess(spec, fit, statistics), statistics, spec, notes + _count_notes(fit, statistics))
 
 

@@ -153,6 +153,10 @@ class Source(Protocol[AnyFragment]):
         options that the user gave.
         """
 
+    def with_changes(self, runs: Mapping[str, Self], requested: InputOptions, roles: Roles) -> tuple[Self, list[str]]:
+        """For an upsert: as `without_packed`, but a part that has changed counts as new. Also the runs that had it."""
+        return self.without_packed(runs, requested, roles), []
+
     def check_duplicates(self, survey: Survey[AnyFragment], runs: Mapping[str, Self]) -> list[str]:
         """Raise if the runs have packed these rows under another name. Returns warnings of repeats within it."""
 

@@ -20,7 +20,7 @@ from ...quantization.statistics.classes import Labels
 from ...quantization.statistics.sample import SampleCollector
 from ...quantization.statistics.summary import Summary
 from ...quantization.statistics.table import Statistics, StatisticsCollector
-from ..base.batches import packed_array
+from ..base.batches import packed_array, packed_matrix
 from ..base.columns import check_contents, to_labels
 from ..categories.counts import ValueCounter
 from ..categories.usage import CodeUsage
@@ -268,6 +268,12 @@ class ShardColumns:
 
     def _dense_arrays(self, packed: np.ndarray) -> list[pa.Array]:
         return [packed_array(packed)] if packed.shape[1] else []
+
+    def from_stored(self, batch: pa.RecordBatch, packed_column: str) -> pa.RecordBatch:
+        """A batch of `written_schema` from one that was read from a shard of the same table, in any layout."""
+        others = self.schema.names[: len(self.schema) - len(self._dense_fields())]
+        dense = self._dense_arrays(packed_matrix(batch, packed_column))
+        return pa.RecordBatch.from_arrays([*batch.select(others).columns, *dense], schema=self.written_schema)
 
     def batch(self, rows: Rows) -> pa.RecordBatch:
         """The record batch to write for rows that were parsed with the fit."""

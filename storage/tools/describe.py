@@ -64,7 +64,7 @@ def _describe_table(table: OutputTable, run_name: str | None, sizes: Sizes) -> d
     for run in entry.runs:
         if run.name == run_name:
             quality = table.read_quality(run)
-            named_run["run"] = run.model_dump(include={"name", "rows", "replaced_rows"})
+            named_run["run"] = run.model_dump(include={"name", "rows", "replaced_rows", "upserted_rows"})
             named_run["run"] |= {"nmse": quality.nmse} | quality.model_dump(include={"scaled_nmse"}, exclude_none=True)
     return {
         "table": table.name,
@@ -87,6 +87,8 @@ def _describe_table(table: OutputTable, run_name: str | None, sizes: Sizes) -> d
         "format": entry.format,
         "shards": len(entry.shards),
         "runs": [run.model_dump(include={"name", "rows", "source"}, exclude_none=True) for run in entry.runs],
+        "dropped_runs": [run.name for run in entry.dropped_runs],
+        "removed_rows": entry.removed_rows,
         "id": entry.id,
         "label": entry.label,
         "passed_through": [name for name in passed_through(table, fit) if name not in fit.vocabularies],

@@ -46,6 +46,11 @@ class ShardFormat(ABC):
         if "name" in vars(cls):  # A subclass that inherits its name must not replace the format that has it.
             ShardFormat._formats.setdefault(cls.name, cls())
 
+    @property
+    def job_suffix(self) -> str:
+        """The suffix of a shard in its job's folder."""
+        return ".staged" if self.published else self.suffix
+
     def check(self, schema: pa.Schema) -> None:  # noqa: B027
         """Raise a `ConfigError` for a column that the format cannot hold exactly."""
 

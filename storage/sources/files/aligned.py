@@ -81,6 +81,31 @@ class AlignedFiles:
             source.notes += side.notes
         return source
 
+    def read_ids(self) -> tuple[pa.ChunkedArray, str | None]:
+        """The id files by themselves: their values, and the header of a text file unless it is the id column's name."""
+        name, found = self._files["id"]
+        options = _side_options(found[0].path, self._options)
+        try:
+            column, side = self._survey("id", name, found, options)
+        except HeaderError as error:
+            raise DataError(f"--id-file: {error} {_HEADER_RULE.format(role='id')}") from None
+        arrays = []
+        for piece in side.pieces:
+            row, reader = 0, format_reader(piece.fragment.format)
+            for batch in read_piece(piece, pa.schema([column]), options, _BATCH_ROWS):
+                for bad in sorted(batch.problems, key=lambda bad: bad.row)[:1]:
+                    place = reader.row_location(piece, row + bad.row, options)
+                    raise DataError(f"{piece.fragment.path}, {place}: the id cannot be read: {bad.problem}")
+                arrays.append(_scalars(batch.data[0]))
+                row += len(batch.data)
+        is_text = {file.format for file in found} <= {"csv", "tsv"}
+        if is_text and column.name == "f0" and len(side.schema) > 1:
+            raise DataError(
+                f"--id-file: {found[0].path} has several fields on a line. Give one id on each, in quotes if need be."
+            )
+        header = column.name if is_text and not options.no_header and column.name != name else None
+        return pa.chunked_array(arrays, _scalars(pa.array([], column.type)).type), header
+
     def _survey(
         self, role: str, name: str, found: list[InputFile], options: InputOptions
     ) -> tuple[pa.Field, Survey[InputFile]]:

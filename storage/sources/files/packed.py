@@ -24,12 +24,25 @@ class PackedFiles:
         self._runs = runs
         self._by_path = {file.path: (name, file) for name, source in runs.items() for file in source.fragments}
 
+    def forget_changed(self, found: list[InputFile]) -> list[str]:
+        """Count the files that have changed as never packed. Returns the runs that packed them last."""
+        changed = []
+        for file in found:
+            run, packed = self._by_path.get(file.path, ("", file))
+            if (packed.size, packed.version) != (file.size, file.version):
+                del self._by_path[file.path]
+                changed.append(run)
+        return list(dict.fromkeys(changed))
+
     def new_files(self, found: list[InputFile], requested: InputOptions, roles: Roles) -> list[InputFile]:
         """Those of `found` that no run has packed. See `Source.without_packed`."""
         for file in found:
             run, packed = self._by_path.get(file.path, (None, file))
             if (packed.size, packed.version) != (file.size, file.version):
-                raise DataError(f"{file.path} has changed since it was packed. {_how_to_replace(run)}")
+                raise DataError(
+                    f"{file.path} has changed since it was packed. {_how_to_replace(run)} "
+                    "To update them by id, pass --upsert."
+                )
         new = [file for file in found if file.path not in self._by_path]
         if found and not new:
             runs = list(dict.fromkeys(self._by_path[file.path][0] for file in found))

@@ -72,6 +72,11 @@ class FileSource(Source[InputFile]):
     def without_packed(self, runs: Mapping[str, Self], requested: InputOptions, roles: Roles) -> Self:
         return replace(self, fragments=PackedFiles(runs).new_files(self.fragments, requested, roles))
 
+    def with_changes(self, runs: Mapping[str, Self], requested: InputOptions, roles: Roles) -> tuple[Self, list[str]]:
+        packed = PackedFiles(runs)
+        changed = packed.forget_changed(self.fragments)
+        return replace(self, fragments=packed.new_files(self.fragments, requested, roles)), changed
+
     def check_duplicates(self, survey: Survey[InputFile], runs: Mapping[str, Self]) -> list[str]:
         with_rows = list({piece.fragment.path: piece.fragment for piece in survey.pieces if piece.rows != 0}.values())
         warnings = add_fingerprints(with_rows)

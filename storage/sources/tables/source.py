@@ -30,8 +30,8 @@ from .libraries import own_path
 from .records import Commit, Compaction, Part, Pin, digest
 
 TablePiece = Piece[Part]
-_STORED = TypeAdapter(tuple[Pin, list[Part], list[Compaction]], config=ConfigDict(defer_build=True))
-_STORED_KEYS = ("pin", "parts", "compactions")
+_STORED = TypeAdapter(tuple[Pin, list[Part], list[Compaction], list[str]], config=ConfigDict(defer_build=True))
+_STORED_KEYS = ("pin", "parts", "compactions", "outdated")
 # The libraries parse and evaluate a chain of ORs recursively.
 _FILTERS_AT_ONCE = 32
 
@@ -55,6 +55,10 @@ class TableSource(Source[Part]):
     fragments: list[Part] = field(default_factory=list)
     compactions: list[Compaction] = field(default_factory=list)
     """Those that an append had to undo. Later appends need them too, when the table's history may have expired."""
+    outdated: list[str] = field(default_factory=list)
+    """The keys of earlier runs' parts that an upsert found changed or gone."""
+    takes_changes: bool = False
+    """On the driver: whether this is an upsert."""
     opened: Any = field(default=None, repr=False, compare=False)
     """On the driver: the library's own object for the table."""
 
@@ -146,7 +150,9 @@ class TableSource(Source[Part]):
         return cls(options, *_STORED.validate_python([plain[key] for key in _STORED_KEYS]))
 
     def to_plain(self) -> dict[str, Any]:
-        stored = _STORED.dump_python((self.pin, self.fragments, self.compactions), mode="json", exclude_defaults=True)
+        stored = _STORED.dump_python(
+            (self.pin, self.fragments, self.compactions, self.outdated), mode="json", exclude_defaults=True
+        )
         return dict(zip(_STORED_KEYS, stored, strict=True))
 
     def identity(self) -> list[Any]:
@@ -229,7 +235,17 @@ class TableSource(Source[Part]):
             self._check_backfill(gained, same_filter)
         known = {compaction.version for run in same_filter.values() for compaction in run.compactions}
         compactions = [compaction for compaction in found.undone if compaction.version not in known]
-        return replace(self, fragments=gained if self._has_rows(gained) else [], compactions=compactions)
+        return replace(
+            self,
+            fragments=gained if self._has_rows(gained) else [],
+            compactions=compactions,
+            outdated=[part.key for part in found.lost] * self.takes_changes,
+        )
+
+    def with_changes(self, runs: Mapping[str, Self], requested: InputOptions, roles: Roles) -> tuple[Self, list[str]]:
+        source = replace(self, takes_changes=True).without_packed(runs, requested, roles)
+        outdated = set(source.outdated)
+        return source, [name for name, run in runs.items() if any(part.key in outdated for part in run.fragments)]
 
     def _check_same_keys(self, run_name: str, run: Self, roles: Roles) -> None:
         """Dropping a column and adding another of its name changes every row, but no file that a run has read."""
@@ -247,7 +263,12 @@ class TableSource(Source[Part]):
         """This version against the runs' parts and any `pending` ones. Raises `DataError` if it has lost rows."""
         by_age = sorted(runs.values(), key=lambda run: run.pin.order)
         first, last = by_age[0].pin, by_age[-1].pin
-        packed = [*(part for run in by_age for part in run.fragments), *pending]
+        packed: list[Part] = []
+        for run in by_age:
+            if outdated := set(run.outdated):
+                packed = [part for part in packed if part.key not in outdated]
+            packed += run.fragments
+        packed += pending
         known = {compaction.version: compaction for run in by_age for compaction in run.compactions}
         found, has_history = compare(self.fragments, packed, known.values()), True
         # The runs have recorded the compactions up to the last one's version, unless a run has been replaced since.
@@ -257,7 +278,7 @@ class TableSource(Source[Part]):
                 has_history &= complete or since != last
                 known |= {each.version: self._compaction(each) for each in commits if each.version not in known}
                 found = compare(self.fragments, packed, known.values())
-        if lost := {part.key: part for part in found.lost if self._had_rows(part)}:
+        if not self.takes_changes and (lost := {part.key: part for part in found.lost if self._had_rows(part)}):
             names = [name for name, run in runs.items() if any(part.key in lost for part in run.fragments)]
             left = [part for name in names for part in runs[name].fragments if part.key not in lost]
             # A run cannot be replaced by one without rows.
@@ -283,10 +304,12 @@ class TableSource(Source[Part]):
         )
         if not has_history:
             problem += " They may only have been compacted, but the table has no history from that version to tell."
-        # Without its own --where, the new run would inherit the last run's.
         where = f" --where {shlex.quote(self.where)}" if self.where else ""
         one_run = f", or replace the run that has those rows with --append{where} --run-name {run}" if run else ""
-        return DataError(f"--append: {problem} Pack the table again with --overwrite in place of --append{one_run}.")
+        return DataError(
+            f"--append: {problem} Pack the table again with --overwrite in place of --append{one_run}. "
+            "--upsert takes in changed rows by their ids, and leaves deleted ones to `featpack delete`."
+        )
 
     def _check_backfill(self, gained: list[Part], runs: Mapping[str, Self]) -> None:
         """Parts of an old version are new to the output only if the last run's version has them beside all others."""

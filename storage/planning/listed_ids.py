@@ -1,0 +1,55 @@
+"""The ids that a delete is given: in files as for `--id-file`, or in memory."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...quantization.errors import ConfigError, FeatpackError, error_for
+from ..access.id_keys import as_ids, is_string, keys_of
+from ..base.columns import is_text, plain_array, plain_type
+from ..sources import InputOptions, Roles
+from ..sources.files.aligned import AlignedFiles
+
+
+@dataclass
+class ListedIds:
+    """Distinct ids in the user's order. If a file's `header` might be an id, it is the last of `values`."""
+
+    values: pa.Array
+    header: str | None = None
+    """That file's path."""
+
+
+def listed_ids(ids: Any, id_field: pa.Field, options: InputOptions) -> ListedIds:
+    """Raises `ConfigError` or `DataError` if they cannot be ids of the column `id_field`."""
+    header = None
+    if isinstance(ids, str | os.PathLike):
+        values, header = _read(os.fspath(ids), id_field, options)
+    else:
+        values = as_ids(ids if hasattr(ids, "__getitem__") else list(ids))[0]
+    is_uuid, values = values.type == pa.uuid(), plain_array(values)
+    values = pc.unique(values.filter(pc.invert(values.is_null(nan_is_null=True))))
+    values = values.cast(pa.uuid()) if is_uuid else values
+    try:
+        keys_of(values, id_field.type)
+    except ConfigError as error:
+        raise ConfigError(f"--ids: {error}") from None
+    if header is not None:
+        with suppress(pa.ArrowException):  # Otherwise it is no id.
+            return ListedIds(pa.concat_arrays([values, pa.array([header]).cast(values.type)]), os.fspath(ids))
+    return ListedIds(values)
+
+
+def _read(path: str, id_field: pa.Field, options: InputOptions) -> tuple[pa.Array, str | None]:
+    """Text is read as the output's column has it, so that 007 stays 007 where ids are strings. UUIDs are text."""
+    kind = pa.string() if is_string(id_field.type) and not is_text(plain_type(id_field.type)) else id_field.type
+    roles = Roles(id=id_field.name, stored=pa.schema({id_field.name: kind}))
+    try:
+        values, header = AlignedFiles({"id": [path]}, options, roles).read_ids()
+    except FeatpackError as error:
+        raise error_for(error.exit_status, str(error).replace("--id-file", "--ids")) from None
+    return values.combine_chunks(), header
