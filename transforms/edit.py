@@ -27,10 +27,10 @@ Step = Callable[[Plan, EditContext, Any, list[str]], Iterable[Any]]
 class Edited(NamedTuple):
     """Side inputs for the commit. The records are JSON."""
 
-    faults: Any = ()
-    decision: Any = ()
+    faults: Any
+    decision: Any
     """One record, or none if the plan has no edit or a step has failed."""
-    rewritten: Any = ()
+    rewritten: Any
 
 
 def add_edit(
@@ -39,8 +39,8 @@ def add_edit(
     """Add the steps that follow pass 2. They do nothing if `start` is empty or the plan has no edit."""
     faults: list[Any] = []
 
-    def stage(name: str, elements: beam.PCollection, step: Step, records: Any = ()) -> Any:
-        sides = AsList(start), receipts, records, *earlier_faults, *map(AsList, faults)
+    def stage(name: str, elements: beam.PCollection, step: Step, records: Any = None) -> Any:
+        sides = AsList(start), receipts, records or [], *earlier_faults, *map(AsList, faults)
         outputs = elements | name >> beam.FlatMap(_run, plan, stop_marker, step, *sides).with_outputs(
             FAULTS, _DECISION, main="records"
         )

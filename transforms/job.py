@@ -119,7 +119,7 @@ class PackFiles(beam.PTransform):
         edited = (
             add_edit(start, self._plan, self._stop_marker, receipts, [pass1_faults, faults])
             if self._edits
-            else Edited()
+            else Edited([], [], [])
         )
         conclude = beam.Map(
             _finish, self._plan, self._stop_marker, self._raises, pass1_faults, faults, receipts, parts, *edited

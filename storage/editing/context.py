@@ -14,7 +14,7 @@ from ..access.scans import column_batches
 from ..base.spans import overlaps
 from ..job.edit import Edit, TableEdit
 from ..output.folder import Output, OutputTable
-from ..output.manifest import Shard, TableEntry, spans_of
+from ..output.manifest import Manifest, Shard, TableEntry, spans_of
 
 _RANGE_ROWS = 2**18
 
@@ -74,11 +74,7 @@ class EditContext:
 
     def edge_columns(self, nodes: str) -> dict[str, list[str]]:
         """The columns that hold ids of a node table, by edge table."""
-        tables = self.base.manifest.tables if self.base else {}
-        ends = {name: entry.edges for name, entry in tables.items() if entry.edges}
-        pairs = {name: [(each.src, each.src_table), (each.dst, each.dst_table)] for name, each in ends.items()}
-        columns = {name: [column for column, table in both if table == nodes] for name, both in pairs.items()}
-        return {name: held for name, held in columns.items() if held}
+        return edge_columns(self.base.manifest, nodes) if self.base else {}
 
     def id_count(self, edit: TableEdit) -> int:
         """The number of ids that the edit looks for."""
@@ -112,6 +108,16 @@ class EditContext:
                     yield from _slices(shard_ids(table, shard), parts)
         elif self.listed_ids is not None:
             yield from self.listed_ids.chunks
+
+
+def edge_columns(manifest: Manifest, nodes: str) -> dict[str, list[str]]:
+    """The columns that hold ids of a node table, by edge table. Edges that name no node table mean the only one."""
+    node_tables = [name for name, entry in manifest.tables.items() if entry.id and not entry.edges]
+    meant = (nodes, None) if node_tables == [nodes] else (nodes,)
+    ends = {name: entry.edges for name, entry in manifest.tables.items() if entry.edges}
+    pairs = {name: [(each.src, each.src_table), (each.dst, each.dst_table)] for name, each in ends.items()}
+    columns = {name: [column for column, table in both if table in meant] for name, both in pairs.items()}
+    return {name: held for name, held in columns.items() if held}
 
 
 def run_spans(entry: TableEntry, names: Sequence[str]) -> list[range]:

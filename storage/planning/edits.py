@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from ...quantization.errors import ConfigError, did_you_mean, listing
-from ..editing.context import EditContext
+from ..editing.context import EditContext, edge_columns
 from ..editing.dry_run import MemoryArrays, foresee
 from ..editing.merging import merged_groups
 from ..filesystems import files
@@ -122,12 +122,6 @@ def plan_delete_runs(base: Output, table: str | None, names: Sequence[str], with
             f"--run: {base.folder} has no run {name!r}.{did_you_mean(name, live)} Its runs are {listing(live)}."
         )
     patterns = Patterns(*(name for name in names if name not in known))
-    referred = {
-        end
-        for entry in base.manifest.tables.values()
-        if entry.edges
-        for end in (entry.edges.src_table, entry.edges.dst_table)
-    }
     for each in tables:
         if dropped := [run.name for run in each.entry.runs if run.name in names or run.name in patterns]:
             if len(dropped) == len(each.entry.runs):
@@ -136,7 +130,7 @@ def plan_delete_runs(base: Output, table: str | None, names: Sequence[str], with
                     f"--run: that would leave {emptied} with no run. "
                     "Append the new rows first, or remove the whole output."
                 )
-            has_edges = each.entry.id and each.name in referred
+            has_edges = each.entry.id and edge_columns(base.manifest, each.name)
             edits.append(TableEdit(name=each.name, ids="runs" if has_edges else None, dropped_runs=dropped))
     return PendingEdit(base, _edit(base, edits, with_edges=with_edges))
 

@@ -8,11 +8,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...quantization.errors import ConfigError, FeatpackError, error_for
+from ...quantization.errors import ConfigError, DataError, FeatpackError, error_for
 from ..access.id_keys import as_ids, is_string, keys_of
+from ..base.batches import shown
 from ..base.columns import is_text, plain_array, plain_type
 from ..sources import InputOptions, Roles
 from ..sources.files.aligned import AlignedFiles
+from ..sources.files.format import row_place
+
+_WHOLE_NUMBER = r"^-?\d+$"
 
 
 @dataclass
@@ -52,4 +56,13 @@ def _read(path: str, id_field: pa.Field, options: InputOptions) -> tuple[pa.Arra
         values, header = AlignedFiles({"id": [path]}, options, roles).read_ids()
     except FeatpackError as error:
         raise error_for(error.exit_status, str(error).replace("--id-file", "--ids")) from None
+    if is_text(values.type) and not is_string(kind):
+        values = pc.utf8_trim_whitespace(values)
+        if (row := pc.index(pc.match_substring_regex(values, _WHOLE_NUMBER), False).as_py()) >= 0:
+            raise DataError(
+                f"--ids: {path}, {row_place(row)}, has {shown(values[row].as_py())}, but the output's ids are {kind}. "
+                "Correct or remove that line. A .txt file has no header."
+            )
+        with suppress(pa.ArrowInvalid):
+            values = values.cast(pa.uint64() if kind == pa.uint64() else pa.int64())
     return values.combine_chunks(), header

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -114,6 +114,9 @@ def set_up_table(name: str, requested: TableConfig, job: JobConfig, base: Output
     if base and job.append and (name in base.manifest.tables or not job.tables):
         existing = base.table(name if job.tables else None)
         stored_name, config = existing.name, inherit(requested, existing)
+    elif job.append and job.tables:  # A table's first append settles its node tables, as any other first job does.
+        with suppress(ConfigError):
+            config = job.model_copy(update={"append": False}).table_configs()[name]
     return TableSetup(stored_name, name, requested, config, existing, reused_fit(stored_name, config, existing))
 
 

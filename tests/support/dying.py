@@ -19,15 +19,28 @@ POINTS = {
     "after the swap": (commit, "publish", 1),
     "publishing": (files.LocalFileSystem, "move", 3),
 }
+WRITES = ("create", "delete", "move", "swap")  # The point "write N" is ahead of the N-th call of any of these.
+
+
+def die_at(owner, names, fatal):
+    calls = itertools.count(1)
+
+    def dying(original):
+        def call(*arguments):
+            if next(calls) == fatal:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return original(*arguments)
+
+        return call
+
+    for name in names:
+        setattr(owner, name, dying(getattr(owner, name)))
+
 
 if __name__ == "__main__":
-    owner, name, fatal = POINTS[sys.argv[1]]
-    original, calls = getattr(owner, name), itertools.count(1)
-
-    def dying(*arguments):
-        if next(calls) == fatal:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return original(*arguments)
-
-    setattr(owner, name, dying)
-    run_command(sys.argv[2:])
+    if sys.argv[1] in POINTS:
+        owner, name, fatal = POINTS[sys.argv[1]]
+        die_at(owner, [name], fatal)
+    else:
+        die_at(files.LocalFileSystem, WRITES, int(sys.argv[1].removeprefix("write ")))
+    sys.exit(run_command(sys.argv[2:]))
