@@ -27,6 +27,7 @@ PARTS = {
     "many_classes": "outputs",
     "small_pack": "in_memory",
     "packed_iterator": "in_memory",
+    "editing": "editing",
     "tables": "tables",
     "many_categories": "categories",
     "selections": "selections",

@@ -5,10 +5,10 @@ import json
 import shlex
 from typing import Any
 
-from ...quantization.errors import ConfigError, listing
+from ...quantization.errors import listing
+from ..config.runner import RunnerOptions
 from ..maintenance import RUNNER_OPTIONS, Change
-from ..runners import parse_beam_flags
-from .flags import add_option_flags
+from .flags import add_option_flags, config_from
 from .summary import console
 
 _TOTALS = ("rows", "added_rows", "removed_rows", "shards_replaced", "shards_written")
@@ -16,6 +16,7 @@ _TOTALS = ("rows", "added_rows", "removed_rows", "shards_replaced", "shards_writ
 
 def add_change_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the output's folder, the flags that say where to run, `--dry-run` and `--json`."""
+    parser.usage = "%(prog)s DIR [RUNNER.yaml ...] [options] [Beam's options]"
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("--dry-run", action="store_true", help="print what would change, and change nothing")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
@@ -24,12 +25,9 @@ def add_change_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def runner_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The keywords of `delete` and `compact` that `add_change_arguments` has flags for, Beam's own included."""
-    options = {name: value for name, value in vars(arguments).items() if name in RUNNER_OPTIONS}
-    if arguments.rest:
-        if not arguments.rest[0].startswith("-"):
-            raise ConfigError(f"unknown argument {arguments.rest[0]}.")
-        options["beam"] = options.get("beam", {}) | parse_beam_flags(arguments.rest, arguments.own_flags)
+    """The keywords of `delete` and `compact` from those flags, Beam's own, and the runner's keys in config files."""
+    flags = {name: value for name, value in vars(arguments).items() if name in (*RUNNER_OPTIONS, "rest")}
+    options = config_from(argparse.Namespace(**flags), arguments.own_flags).given(RunnerOptions)
     return options | {"dry_run": arguments.dry_run, "progress": True}
 
 

@@ -56,8 +56,11 @@ def add_option_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> N
         parser.add_argument(_flag(name), dest=name, default=argparse.SUPPRESS, help=help_text, **kwargs)
 
 
-def config_from(arguments: argparse.Namespace) -> Config:
-    """Build the config from the parsed flags, and from the config files and Beam flags in `arguments.rest`."""
+def config_from(arguments: argparse.Namespace, own_flags: Iterable[str] | None = None) -> Config:
+    """Build the config from the parsed flags, and from the config files and Beam flags in `arguments.rest`.
+
+    A misspelt flag is compared with Beam's and with `own_flags`, by default those of all the config's options.
+    """
     overrides = {name: value for name, value in vars(arguments).items() if name in Config.model_fields}
     paths: list[str] = []
     beam_flags: list[str] = []
@@ -68,7 +71,9 @@ def config_from(arguments: argparse.Namespace) -> Config:
         paths += filter(_is_config, overrides[name])
         overrides[name] = [path for path in overrides[name] if not _is_config(path)]
     if beam_flags:
-        overrides["beam"] = overrides.get("beam", {}) | parse_beam_flags(beam_flags, [*map(_flag, Config.model_fields)])
+        overrides["beam"] = overrides.get("beam", {}) | parse_beam_flags(
+            beam_flags, own_flags or map(_flag, Config.model_fields)
+        )
     for path in paths:
         if not _is_config(path):
             raise ConfigError(f"{path} is not a .yaml config file. Input goes after --input, and lists take commas.")

@@ -52,8 +52,8 @@ class FeatpackOperator(BaseOperator):
         super().__init__(**{"multiple_outputs": True, **kwargs})
         if command not in ("run", "fit", *EDIT_COMMANDS):
             raise ConfigError(f"command must be 'run', 'fit', 'delete' or 'compact', not {command!r}.")
-        if command in EDIT_COMMANDS and (input or fit or run_name or config or not output_dir):
-            raise ConfigError(f"command={command!r} takes only `output_dir`, which it needs, `options` and `env`.")
+        if command in EDIT_COMMANDS and (input or fit or run_name or not output_dir):
+            raise ConfigError(f"command={command!r} needs `output_dir`, and takes no `input`, `fit` or `run_name`.")
         self.input, self.output_dir, self.fit, self.run_name = input, output_dir, fit, run_name
         self.config, self.options, self.env, self.command = config, options, env, command
         self._job: ChildJob | None = None

@@ -36,9 +36,10 @@ class ChildJob:
         with tempfile.TemporaryDirectory() as folder, Path(folder, "stdout").open("w+") as stdout:
             options = json.loads(json.dumps({**self._options}, default=str))
             is_edit, is_dry = self._command in EDIT_COMMANDS, bool(options.pop("dry_run", False))
-            arguments = (
-                _edit_arguments(options, folder) if is_edit else [*self._configs, _options_file(options, folder)]
-            )
+            if is_edit:
+                arguments = [options.pop("output"), *self._configs, *_edit_flags(options, folder)]
+            else:
+                arguments = [*self._configs, _options_file(options, folder)]
             words = [*_FEATPACK, self._command, *arguments, "--json", *["--dry-run"] * is_dry]
             with subprocess.Popen(
                 words, stdout=stdout, stderr=subprocess.PIPE, env=environment, text=True, errors="replace"
@@ -77,9 +78,9 @@ def _options_file(options: Mapping[str, Any], folder: str) -> str:
     return str(path)
 
 
-def _edit_arguments(options: dict[str, Any], folder: str) -> list[str]:
+def _edit_flags(options: dict[str, Any], folder: str) -> list[str]:
     """The flags for the keywords of `delete` or `compact`. Ids go in a file, to stay out of the process list."""
-    words, runs = [options.pop("output")], options.pop("runs", [])
+    runs = options.pop("runs", [])
     if isinstance(options.get("ids"), list):
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -88,7 +89,7 @@ def _edit_arguments(options: dict[str, Any], folder: str) -> list[str]:
 
         pq.write_table(pa.table({"ids": as_ids(options["ids"])[0]}), path := Path(folder, "ids.parquet"))
         options["ids"] = str(path)
-    words += [f"--run={run}" for run in ([runs] if isinstance(runs, str) else runs)]
+    words = [f"--run={run}" for run in ([runs] if isinstance(runs, str) else runs)]
     for key, value in options.items():
         flag, text = f"--{key.replace('_', '-')}", ",".join(value) if isinstance(value, list) else value
         if value is not None and value is not False:

@@ -14,6 +14,7 @@ from support.manual import run_page
 GUIDES = [
     "beam",
     "categories",
+    "changing-rows",
     "choose-a-scheme",
     "columns",
     "custom-schemes",

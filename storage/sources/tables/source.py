@@ -307,8 +307,8 @@ class TableSource(Source[Part]):
         where = f" --where {shlex.quote(self.where)}" if self.where else ""
         one_run = f", or replace the run that has those rows with --append{where} --run-name {run}" if run else ""
         return DataError(
-            f"--append: {problem} Pack the table again with --overwrite in place of --append{one_run}. "
-            "--upsert takes in changed rows by their ids, and leaves deleted ones to `featpack delete`."
+            f"--append: {problem} --upsert takes in changed rows by their ids, and leaves deleted ones to `featpack "
+            f"delete`. Or pack the table again with --overwrite in place of --append{one_run}."
         )
 
     def _check_backfill(self, gained: list[Part], runs: Mapping[str, Self]) -> None:

@@ -114,6 +114,16 @@ def test_airflow_retries_only_what_a_retry_can_cure(airflow):
 
 
 @pytest.mark.runners
+def test_tasks_upsert_delete_and_compact(airflow):
+    root, seen, _ = airflow
+    results = {name: task["xcom"]["return_value"] for name, task in seen["upkeep"].items()}
+    assert [results[name]["removed_rows"] for name in ("look", "window", "erase")] == [400, 400, 1]
+    assert results["erase"]["not_found"] == 1
+    assert_holds(root / "living", day(1)[1:])
+    assert Output(root / "living").table().entry.format == "parquet"
+
+
+@pytest.mark.runners
 def test_an_unknown_error_is_pushed_as_none(airflow):
     metrics = airflow[1]["failures"]["unknown_error"]["xcom"]["return_value"]
     assert (metrics["nmse"], metrics["max_nmse"], metrics["max_missing_share"]) == (None, None, 0)

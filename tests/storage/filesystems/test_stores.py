@@ -158,6 +158,21 @@ def test_input_output_and_fit_all_lie_in_the_store(bucket, source, tmp_path, sha
     assert_holds(f"{bucket}/out", day(1), day(2))
 
 
+@pytest.mark.parametrize("shard_format", ["arrow", "parquet", "tfrecord"])
+def test_rows_are_upserted_deleted_and_compacted_in_the_store(bucket, source, tmp_path, shard_format):
+    out, fixed = f"{bucket}/out", day(2, rows=4, first_id=10**6)
+    pack(source, out, "--format", shard_format)
+    reader = RowStore(out)
+    featpack("run", "--input", save(tmp_path / "fix", fixed), "--output", out, "--upsert")
+    (tmp_path / "ids.txt").write_text(f"{10**6 + 4}\n")
+    featpack("delete", out, "--ids", tmp_path / "ids.txt")
+    assert featpack("compact", out)["shards_written"] == 1
+    assert reader.take(["id"])["id"].equals(day(1)["id"])
+    featpack("clean", out)
+    assert_holds(out, day(1)[5:], fixed)
+    assert sum("/part-" in file.path for file in files.filesystem(out).walk(out)) == 1
+
+
 def test_a_job_gets_through_passing_errors(bucket, source, proxy):
     counter = itertools.count(1)
     proxy.fault = lambda method, path: {10: "refuse", 0: "lose"}.get(next(counter) % 20)

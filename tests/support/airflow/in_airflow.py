@@ -64,6 +64,7 @@ if __name__ == "__main__":
     subprocess.run([sys.executable, "-m", "airflow", "dags", "reserialize"], check=True)
     dags = DagBag(os.environ["AIRFLOW__CORE__DAGS_FOLDER"]).dags
     seen = {"version": airflow.__version__, "failures": outcome(dags["failures"]), "killed": killed(), "starts": []}
+    seen["upkeep"] = outcome(dags["upkeep"])
     for day, run in enumerate(scheduled_runs(dags["daily_features"], 2), 1):
         seen["starts"].append(run.run_after.isoformat())
         seen[f"day {day}"] = outcome(
