@@ -38,9 +38,10 @@ def add_edit(
 ) -> Edited:
     """Add the steps that follow pass 2. They do nothing if `start` is empty or the plan has no edit."""
     faults: list[Any] = []
+    started = AsList(start | "Started" >> beam.Map(bool))  # Prism gives an impulse itself as an empty side input.
 
     def stage(name: str, elements: beam.PCollection, step: Step, records: Any = None) -> Any:
-        sides = AsList(start), receipts, records or [], *earlier_faults, *map(AsList, faults)
+        sides = started, receipts, records or [], *earlier_faults, *map(AsList, faults)
         outputs = elements | name >> beam.FlatMap(_run, plan, stop_marker, step, *sides).with_outputs(
             FAULTS, _DECISION, main="records"
         )
@@ -70,7 +71,7 @@ def _run(
     plan_file: PlanFile,
     stop_marker: str | None,
     step: Step,
-    started: list[bytes],
+    started: list[bool],
     receipts: list[str],
     records: list[str],
     *faults: list[Fault],
