@@ -63,7 +63,7 @@ class Codec(Plain):
         self.frame_columns: list[list[str]] = []
         """Alternative lists of feature names, by which `encode` finds the features in a data frame."""
         self.matrices: list[Matrix] = []
-        """The matrix columns, by which `encode` checks shapes, and that padding decodes to zeros."""
+        """The matrix columns, by which `encode` checks shapes."""
         self.limits = checked_array("limits", self.limits, np.float32, 2, self.width)
         if self.fill is not None:
             self.fill = checked_array("fill", self.fill, np.float32, self.width)
@@ -108,9 +108,15 @@ class Codec(Plain):
     @cached_property
     def unpadded(self) -> "Codec":
         """The codec that takes a vector of zeros for ordinary values. Its rows lack the padding bits."""
-        if not (self.padding or self.matrices):
+        if not self.padding:
             return self
         return replace(self, segments=[segment for segment in self.segments if segment is not self.padding])
+
+    @property
+    def unmarked_matrices(self) -> list[Matrix]:
+        """The matrix columns that lack padding bits only because the fitted rows had no padding."""
+        marked = self.padding.columns if self.padding else ()
+        return [matrix for matrix in self.matrices if matrix.padded is None and matrix.start not in marked]
 
     def levels(self) -> list[np.ndarray | None]:
         """List what each feature's codes decode to.
@@ -144,7 +150,6 @@ class Codec(Plain):
         for rows in self.chunks(len(x)):
             try:
                 self._encode_chunk(row_major(x[rows]), out[rows])
-                self._check_unmarked_padding(x[rows], out[rows])
             except BadValueError as bad:
                 raise BadValueError(rows.start + bad.row, bad.column, bad.problem) from None
         return out
@@ -152,22 +157,6 @@ class Codec(Plain):
     def _as_matrix(self, x: Any) -> np.ndarray:
         shapes = {matrix.name: matrix.shape for matrix in self.matrices}
         return float_matrix(select_columns(x, self.frame_columns, self.width), self.width, shapes)
-
-    def _check_unmarked_padding(self, x: np.ndarray, packed: np.ndarray) -> None:
-        """A matrix that had no padding when it was fitted has no bits for it. Refuse any that would not come back."""
-        for matrix in self.matrices:
-            if matrix.padded is False or (self.padding and matrix.start in self.padding.columns):
-                continue
-            is_padding = matrix.is_padding(x)
-            if not len(rows := np.flatnonzero(is_padding.any(axis=1))):
-                continue
-            for row, position in np.argwhere(is_padding[rows] & ~matrix.is_padding(self.decode(packed[rows])))[:1]:
-                problem = (
-                    f"position {position} is a vector of zeros, and the fit has no bit to keep that exact, since its "
-                    f"rows had no padding. Fit with --columns '{{{matrix.name}: {{padded: true}}}}', or with false "
-                    "if such zeros are ordinary values."
-                )
-                raise BadValueError(int(rows[row]), int(matrix.features[position, 0]), problem)
 
     def _encode_chunk(self, x: np.ndarray, out: np.ndarray) -> None:
         if self._covers_row == [True] and out.flags.c_contiguous and self.segments[0].encode_if_complete(x, out):

@@ -92,6 +92,18 @@ class Statistics(Plain):
         """Each feature's variance as the input holds it, which errors are measured against."""
         return self.cast_loss.source_variance(self.features)
 
+    def with_padding_as_values(self, matrices: Sequence[Matrix]) -> "Statistics":
+        """The statistics in which the padding of these matrices counts as ordinary zeros."""
+        zeros, parts = np.zeros_like(self.padding), dict(self.parts)
+        for matrix in matrices:
+            zeros[matrix.span] = self.padding[matrix.span]
+        if not zeros.any():
+            return self
+        for first in range(0, len(zeros), BLOCK_WIDTH):
+            block = cast(FeatureStats, parts[name := f"features_{first:05d}"])
+            parts[name] = block.with_repeats(np.zeros(len(block), np.float32), zeros[first : first + BLOCK_WIDTH])
+        return Statistics(parts | {"padding": PaddingCounts(self.padding - zeros)})
+
     def merge(self, other: "Statistics") -> "Statistics":
         """The statistics of both sets of rows.
 

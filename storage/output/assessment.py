@@ -37,6 +37,8 @@ def assess(
 
     The baselines are those of a reused fit. `notes` are more warnings, each a kind and a message.
     """
+    padding_warnings = _padding_warnings(fit, statistics)
+    statistics = statistics.with_padding_as_values(fit.codec.unmarked_matrices)  # As they were packed.
     damage, layout = cast(Damage | None, statistics.parts.get("damage")), fit.layout
     profiles: Sequence[Profile | None] = fit.profiles or [None] * (1 + len(fit.sparse))
     logged = layout.select("--log-scale", spec.fit_options.log_scale)
@@ -72,7 +74,7 @@ def assess(
     ]
     for option, name in spec.absent.items():
         general.append(("input", f"The input has no column {name!r}, so these rows were packed without --{option}."))
-    warnings = feature_warnings(assessed, fit.fit_options, {feature.name for feature in fit.sparse})
+    warnings = padding_warnings + feature_warnings(assessed, fit.fit_options, {feature.name for feature in fit.sparse})
     vocabularies = list(fit.vocabularies.values())
     categories = category_qualities(vocabularies, statistics, is_reused=baseline is not None)
     warnings += category_warnings(vocabularies, categories)
@@ -92,6 +94,20 @@ def assess(
         sampled_rows=sampled_rows(statistics),
         advice=[] if baseline else _goal_advice(spec, fit, statistics) + timestamp_advice(assessed),
     )
+
+
+def _padding_warnings(fit: Fit, statistics: Statistics) -> list[QualityWarning]:
+    """A warning for each matrix column whose vectors of zeros the fit has no bits for."""
+    warnings = []
+    for matrix in fit.codec.unmarked_matrices:
+        if vectors := int(statistics.padding[matrix.features[:, 0]].sum()):
+            message = (
+                f"The fitted rows had no padding in {matrix.name}, so its vectors of zeros ({vectors:,}) were packed "
+                "as ordinary values. Do not rely on them to come back exactly, or to stay zero when normalized. Fit "
+                f"again with --columns '{{{matrix.name}: {{padded: true}}}}', or with false if they are not padding."
+            )
+            warnings.append(QualityWarning(kind="padding", features=[], message=message))
+    return warnings
 
 
 def _error_note(dense: CodecQuality, layout: Layout, features: list[FeatureQuality]) -> str:

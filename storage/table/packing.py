@@ -129,6 +129,9 @@ def _encode_with_sample_fit(fit: Fit, rows: Rows) -> np.ndarray:
     for feature, sparse in zip(fit.sparse, rows.sparse, strict=True):
         if sparse.entries.size > feature.size:
             raise UnseenValueError(f"lacked the largest indices of {feature.name} (sparse_size would state them)")
+    for matrix in fit.codec.unmarked_matrices:
+        if matrix.is_padding(rows.x).any():
+            raise UnseenValueError(f"had no bits for the padding of {matrix.name} (padded in --columns would add them)")
     try:
         return fit.codec.encode(rows.x)
     except BadValueError as bad:

@@ -129,15 +129,28 @@ def test_saved_statistics_serve_any_scheme(tmp_path):
         assert load_fit(tmp_path / scheme).fit_id == fit(np.concatenate([X, full]), scheme).fit_id
 
 
-def test_a_matrix_without_padding_is_version_1_and_refuses_padding_later(tmp_path):
+def test_a_matrix_without_padding_is_version_1_and_warns_of_padding_later(tmp_path):
     full, _ = histories(padded=False)
     store = pack(tmp_path, {"h": nested(full)})
     assert store.table.output.manifest.format_version == 1 and store.fit.layout.shapes == {"h": (5, 4)}
     assert store.table.output.load(json.loads, store.table.entry.fit)["columns"] == [
         {"name": "h", "width": 20, "vector": True}
     ]
-    with pytest.raises(DataError, match=r"parquet, row \d+ .*column 'h\[\d+\]'.*\{h: \{padded: true\}\}"):
-        run(Config(input=write_shards(tmp_path / "new", {"h": nested(X)}), output=tmp_path / "out", append=True))
+    run(Config(input=write_shards(tmp_path / "new", {"h": nested(X)}), output=tmp_path / "out", append=True, workers=1))
+    store = RowStore(tmp_path / "out")
+    np.testing.assert_array_equal(store.packed(slice(300, None)), store.fit.encode({"h": X}))
+    quality = store.table.read_quality(store.table.entry.runs[-1])
+    (message,) = (warning.message for warning in quality.warnings if warning.kind == "padding")
+    assert f"({IS_PADDING.sum()})" in message and "{h: {padded: true}}" in message
+    last, errors = quality.features[-1], np.square(store.decode(slice(300, None))[:, -1] - X[:, 4, 3])
+    assert (last.count, last.zeros) == (300, IS_PADDING[:, 4].sum())
+    assert last.mse == pytest.approx(errors.mean(), rel=1e-3)
+
+
+def test_a_samples_fit_gives_way_to_padding_that_it_did_not_see(tmp_path):
+    x, _ = histories(6000, padded=False)
+    x[4321, 2] = 0
+    assert not pack(tmp_path, {"h": nested(x)}, fit_rows=1000).decode(4321).reshape(5, 4)[2].any()
 
 
 def test_a_flat_fit_takes_matrices_and_the_reverse(tmp_path):

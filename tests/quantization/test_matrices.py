@@ -67,11 +67,10 @@ def test_another_projects_format_codes_padding_as_values(options):
     assert fit(x, **options).fit_id == fit(x.reshape(300, -1), **options).fit_id
 
 
-def test_padding_that_the_fit_cannot_keep_is_refused():
+def test_padding_that_the_fit_has_no_bits_for_is_coded_as_values():
     (x, is_padding), (full, _) = histories(), histories(padded=False)
-    row, position = np.argwhere(is_padding)[0]
-    with pytest.raises(BadValueError, match=rf"row {row}, .*position {position} is a vector of zeros.*padded: true"):
-        pickle.loads(pickle.dumps(fit(full))).encode(x)
+    flat = fit(full.reshape(300, -1)).encode(x.reshape(300, -1))
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(fit(full))).encode(x), flat)
     ready = fit(full, columns={"x": {"padded": True}})
     assert not ready.decode(ready.encode(x)).reshape(x.shape)[is_padding].any()
     assert fit(x, columns={"x": {"padded": False}}).fit_id == fit(x.reshape(300, -1)).fit_id

@@ -11,9 +11,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from featpack.quantization import fit
 from featpack.reader import Dequantizer, FeatureStore
-from featpack.storage import RowIndexError, RowStore
+from featpack.storage import RowIndexError, RowStore, pack
 from support.codecs import codec_of, random_rows, rotated_codec, scalar_codec, table
 from support.data import normal, same_bits
+from support.matrices import histories
 from support.model_inputs import CODECS, finite_rows, random_inputs
 
 pytestmark = pytest.mark.filterwarnings("error:featpack decodes")
@@ -211,3 +212,14 @@ def test_a_store_gathers_selected_and_marked_features(device, launches, numbered
     options = {"features": [last], "normalize": "quantile", "missing_marks": [last], "dtype": torch.float16}
     values = moved_store(numbered_outputs["arrow"], device, **options)[ROWS.to(device)]
     assert launches[-1] == 6 and torch.equal(values.cpu(), FeatureStore(numbered_outputs["arrow"], **options)[ROWS])
+
+
+@pytest.mark.parametrize("options", [{}, {"normalize": "standard", "fill": "mean", "missing_marks": True}], ids=str)
+def test_padding_stays_zero(device, launches, tmp_path, options):
+    x, is_padding = histories(40)
+    x[1], is_padding[1] = np.nan, False
+    pack({"h": x}, tmp_path, bits=4)
+    store = moved_store(tmp_path, device, **options)
+    values = store[torch.arange(8)].cpu()
+    assert launches and not store.unflatten(values)["h"][is_padding[:8]].any()
+    torch.testing.assert_close(values, FeatureStore(tmp_path, **options)[:8], equal_nan=True)
