@@ -5,7 +5,7 @@ import pyarrow as pa
 from ...quantization.errors import DataError
 from ...storage import Fit
 from ...storage.categories.column import original_name
-from ...storage.categories.vocabulary import has_unknown
+from ...storage.categories.vocabulary import rows_with_unknown
 
 
 class ColumnValues:
@@ -30,11 +30,13 @@ class ColumnValues:
 
     def exact(self, stored: pa.Array | pa.ChunkedArray, purpose: str) -> pa.Array | pa.ChunkedArray:
         """The values of some rows. Raises `DataError` if one is unknown, since `purpose` cannot do without it."""
-        if self.vocabulary is None:
-            return stored
-        if has_unknown(stored):
+        if self.vocabulary is not None and rows_with_unknown(stored).any():
             raise self.unknown_error(purpose)
-        return self.vocabulary.decode(stored)
+        return self.known(stored)
+
+    def known(self, stored: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+        """The values of some rows, with null for an unknown one."""
+        return stored if self.vocabulary is None else self.vocabulary.decode(stored)
 
     def unknown_error(self, purpose: str) -> DataError:
         """The error for a row whose value is not stored."""

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,8 +11,10 @@ import pyarrow as pa
 
 from ...storage.access.mapping import is_mapped_in_place
 from ...storage.access.scans import cached_bytes, column_batches
+from ...storage.categories.vocabulary import rows_with_unknown
 from ...storage.output.folder import OutputTable
 from ...storage.output.manifest import Shard
+from .categories import ColumnValues
 from .selection import Selection, pack_bits
 
 _CONCURRENT_SHARDS = 4
@@ -24,9 +26,12 @@ class RowFilter(ABC):
 
     Attributes:
         columns: The columns that it reads.
+        needs_values: The categorical ones among them whose code for unknown leaves a row undecided.
+        purpose: The option's name in the error for such a row.
     """
 
-    parts = 1
+    parts, purpose = 1, ""
+    needs_values: Sequence[ColumnValues] = ()
     columns: list[str]
 
     def __init__(self, table: OutputTable) -> None:
@@ -45,12 +50,21 @@ class RowFilter(ABC):
         return None
 
     def apply(self, selection: Selection) -> list[Selection]:
-        """The rows of `selection` in each part. Only its shards are read."""
+        """The rows of `selection` in each part. Only its shards are read. Raises `DataError` if one is undecided."""
         pool = ThreadPoolExecutor(_CONCURRENT_SHARDS)
         try:
-            return selection.divide(pool.map(self._bits, selection.shards), self.parts)
+            divided = selection.divide(pool.map(self._bits, selection.shards), self._mask_count)
         finally:
             pool.shutdown(cancel_futures=True)
+        for column, undecided in zip(self.needs_values, divided[self.parts :], strict=True):
+            if undecided.shard_rows.any():
+                raise column.unknown_error(self.purpose)
+        return divided[: self.parts]
+
+    @property
+    def _mask_count(self) -> int:
+        """Undecided rows get masks too, since they matter only if the selection has them."""
+        return self.parts + len(self.needs_values)
 
     def _bits(self, shard: Shard) -> np.ndarray:
         known, key = self.known_chunks(shard), self.key(shard)
@@ -59,12 +73,13 @@ class RowFilter(ABC):
             content = scan()
         else:
             content = cached_bytes(self.table, json.dumps([key, shard.checksum]), ".rows", scan)
-        return np.frombuffer(content, np.uint8).reshape(self.parts, -1)
+        return np.frombuffer(content, np.uint8).reshape(self._mask_count, -1)
 
     def _scan(self, shard: Shard, chunks: Iterable[pa.Table]) -> bytes:
-        bits, unpacked, first_row = [], np.zeros((self.parts, 0), bool), 0
+        bits, unpacked, first_row = [], np.zeros((self._mask_count, 0), bool), 0
         for chunk in chunks:
-            masks = np.hstack([unpacked, self.masks(chunk, shard, first_row)])
+            undecided = [rows_with_unknown(chunk[column.stored]) for column in self.needs_values]
+            masks = np.hstack([unpacked, np.vstack([self.masks(chunk, shard, first_row), *undecided])])
             packable, unpacked = np.hsplit(masks, [masks.shape[1] // 8 * 8])
             bits.append(pack_bits(packable))
             first_row += len(chunk)

@@ -50,6 +50,7 @@ class Split(RowFilter):
         self._cuts = np.cumsum([0, *fractions[:-1]], dtype=np.float64)
         self._salt = xxhash.xxh3_64_intdigest(f"split {seed} {depth}".encode()) >> 1
         self.parts, self.columns = len(fractions), [self._column]
+        self.purpose, self.needs_values = "split", [self._values] * (self._values.vocabulary is not None)
 
     def key(self, shard: Shard) -> str:
         fit_ids = [] if self._values.vocabulary is None else [self._fit_id]
@@ -63,7 +64,7 @@ class Split(RowFilter):
         return (pa.table({self._column: chunk}) for chunk in ids)
 
     def masks(self, chunk: pa.Table, shard: Shard, first_row: int) -> np.ndarray:
-        values = plain_array(self._values.exact(chunk.column(0), "split"))
+        values = plain_array(self._values.known(chunk.column(0)))
         keys = keys_of(values, values.type)
         masks: np.ndarray = _part_masks(np.where(keys.valid, keys.keys, 0), self._salt, self._cuts)
         return masks

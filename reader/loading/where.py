@@ -59,6 +59,8 @@ class Where(RowFilter):
         self._used = [column for column in mentioned if not _binds(expression, empty.drop_columns([column.name]))]
         self.columns = list(dict.fromkeys(column.stored for column in self._used))
         self._stand_ins = {column.name: _stand_in(expression, column) for column in self._used}
+        self.purpose, coded = f"where={expression}", [each for each in self._used if each.vocabulary is not None]
+        self.needs_values = [column for column in coded if self._stand_ins[column.name] is None]
         self._key = None if _calls_python(expression) else f"where {pa.__version__} {files.checksum(serialized)}"
         if self._key and fit.vocabularies:
             self._key += f" {fit.fit_id}"
@@ -81,7 +83,7 @@ class Where(RowFilter):
 
     def _values(self, column: ColumnValues, stored: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
         if column.vocabulary is None or (stand_in := self._stand_ins[column.name]) is None:
-            return column.exact(stored, f"where={self._expression}")
+            return column.known(stored)
         values = column.vocabulary.decode(stored)
         return (
             values if is_vector(values.type) else pc.if_else(pc.equal(plain_array(stored), UNKNOWN), stand_in, values)

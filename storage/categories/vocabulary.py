@@ -190,9 +190,13 @@ def values_array(values: Any) -> pa.Array:
         return pa.array(values, pa.list_(pa.uint64()) if is_nested else pa.uint64(), from_pandas=True)
 
 
-def has_unknown(codes: pa.Array | pa.ChunkedArray) -> bool:
-    """Whether a column of codes, or of lists of codes, has the code `UNKNOWN`."""
-    return bool(pc.any(pc.equal(pc.list_flatten(codes) if is_vector(codes.type) else codes, UNKNOWN)).as_py())
+def rows_with_unknown(codes: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """bool `[rows]`: where a column of codes, or of lists of codes, has the code `UNKNOWN`."""
+    codes = plain_array(codes)
+    if not is_vector(codes.type):
+        return np.asarray(codes.to_numpy() == UNKNOWN)
+    owners = np.repeat(np.arange(len(codes)), pc.list_value_length(codes).fill_null(0).to_numpy())
+    return np.bincount(owners[codes.flatten().to_numpy() == UNKNOWN], minlength=len(codes)) > 0
 
 
 def code_array(codes: pa.Array | pa.ChunkedArray) -> np.ndarray:

@@ -118,3 +118,13 @@ def test_graph_batches_have_the_codes_of_nodes_and_edges(tmp_path):
     batch = SubgraphCollator(PackedGraph(tmp_path / "out"), hops=1)([0])
     assert batch.node_features["kind"].get().tolist() == [[3], [2], [2]] and batch.labels.tolist() == [2]
     assert batch.edge_features["via"].get().tolist() == [[2, 0], [3, 2]] and "y" not in batch.node_features
+
+
+def test_unknown_values_matter_only_in_the_chosen_rows(outputs):
+    known = COUNTRY.isin(list(FeatureStore(outputs / "cut").vocabulary("country"))[2:])
+    cut, plain = (PackedDataset(outputs / name, where=known).split(0.5, 0.5, by="country") for name in ("cut", "plain"))
+    assert list(map(ids, cut)) == list(map(ids, plain))
+    rows = (FeatureStore(outputs / "cut").column("country") != 1).numpy()
+    for given in (rows, np.flatnonzero(rows)):
+        chosen = ids(PackedDataset(outputs / "cut", rows=given, where=COUNTRY > "e"))
+        assert chosen and chosen == sorted(TABLE.filter(rows).filter(COUNTRY > "e")["id"].to_pylist())
