@@ -21,6 +21,11 @@ __all__ = ["FillFeatures", "PackedFeatureStore", "PackedGraphStore", "stores", "
 
 Source = PackedGraph | str | os.PathLike[str]
 
+# What PyG's loaders and layers read from a batch, or write to it.
+_PYG_NAMES = frozenset(
+    {"batch", "ptr", "edge_index", "num_nodes", "batch_size", "input_id", "num_sampled_nodes", "num_sampled_edges"}
+)
+
 
 def _open(graph: Source) -> PackedGraph:
     return graph if isinstance(graph, PackedGraph) else PackedGraph(graph)
@@ -43,6 +48,11 @@ class _Table:
         selected = [name for name in (*categorical, *columns) if name in store.columns]
         if store.label and isinstance(store.batch_column(store.label, []), torch.Tensor):
             self._builtin.append(self._label)
+        for name in (name for name in categorical if name in _PYG_NAMES or name in self._builtin):
+            raise ConfigError(
+                f"the categorical column {name!r} has a name that PyG's batches use for something else. Rename it in "
+                "the input, or pack it without --categorical."
+            )
         for name in (*store.sparse_names, *selected):
             if name in self._builtin and not name == self._label == store.label:
                 raise ConfigError(
@@ -141,7 +151,10 @@ class PackedFeatureStore(pyg.FeatureStore):
         if (table := self._table(attr)) is None or attr.attr_name not in table.known:
             return None
         rows = (len(table.store),) if attr.index is None else as_rows(on_host(attr.index), len(table.store))[1]
-        return *rows, *getattr(table.get(attr.attr_name, []), "shape", ())[1:]
+        values = table.get(attr.attr_name, [])
+        if table.store.categorical_names and getattr(values, "dtype", None) == torch.int64 and values.ndim > 1:
+            values = table.get(attr.attr_name, attr.index)  # Lists of categories are as wide as their longest.
+        return *rows, *getattr(values, "shape", ())[1:]
 
     def _put_tensor(self, tensor: Any, attr: pyg.TensorAttr) -> bool:
         raise ConfigError("a PackedFeatureStore is read-only. Pack the values as a column, or index them by n_id.")

@@ -10,6 +10,7 @@ from torch_geometric.transforms import ToUndirected
 from featpack.quantization import ConfigError, DataError
 from featpack.reader import PackedGraph
 from featpack.reader.pyg import FillFeatures, stores, structure
+from featpack.storage import pack
 from support.training import BUY, BUYS_TYPE, EDGE, FOLLOWS, NODE, check_heterogeneous, check_homogeneous
 
 
@@ -86,3 +87,28 @@ def test_edge_ids_that_are_out_of_step_are_refused(homogeneous):
     del data.e_id
     with pytest.raises(DataError, match="neither edge_attr"):
         fill(data)
+
+
+def graph_with_categories(folder, name):
+    nodes = {"id": [0, 1, 2], "a": [0.0, 1, 2], name: [["u"], [], ["v", "u"]], "y": ["no", "yes", "no"]}
+    edges = {"from": [1, 2], "to": [0, 0], "via": ["q", "p"]}
+    tables = {
+        "nodes": {"id": "id", "label": "y", "categorical": [name, "y"]},
+        "edges": {"src": "from", "dst": "to", "categorical": "via"},
+    }
+    pack({"nodes": nodes, "edges": edges}, folder, tables=tables)
+    return PackedGraph(folder)
+
+
+def test_batches_have_the_codes_of_categories(tmp_path):
+    graph = graph_with_categories(tmp_path, "tags")
+    data, (features, _) = FillFeatures(graph)(structure(graph)), stores(graph)
+    assert (data.tags.tolist(), data.y.tolist(), data.via.tolist()) == ([[2, 0], [0, 0], [3, 2]], [2, 3, 2], [3, 2])
+    assert features.get_tensor_size(None, "tags") == (3, 2)
+    assert features.get_tensor_size(None, "tags", torch.tensor([0, 1])) == (2, 1)
+
+
+@pytest.mark.parametrize("name", ["batch", "edge_index", "x"])
+def test_a_categorical_column_cannot_pass_for_an_attribute_of_pygs(tmp_path, name):
+    with pytest.raises(ConfigError, match=f"categorical column '{name}' has a name that PyG"):
+        FillFeatures(graph_with_categories(tmp_path, name))
