@@ -25,7 +25,7 @@ from ..categories.vocabulary import Vocabulary, code_array
 from ..sources.in_memory import conform_batch
 from ..sources.options import Roles
 from .features import feature_matrix
-from .requests import absent_column, request_batch, request_categories
+from .requests import absent_column, request_batch, request_categories, request_rows
 from .sparse import SparseFit, dense_fit_options, sparse_stats
 
 
@@ -159,6 +159,8 @@ class Fit:
 
     def matrix(self, columns: Any) -> np.ndarray:
         """float32 `[rows, features]` from columns found by name, in any form that `encode` takes."""
+        if not self.layout.width:
+            return np.zeros((request_rows(columns, [each.column for each in self.vocabularies.values()]), 0), "f4")
         roles = Roles(features=tuple(self.layout.spans), fitted_bfloat16=tuple(self.bfloat16))
         batch = conform_batch(request_batch(columns, self.layout), roles, self.layout.widths, (), self.layout.shapes)
         for name in sorted(self.layout.spans.keys() - set(batch.schema.names)):

@@ -1,7 +1,7 @@
 """From what a caller hands to `Fit.encode`, such as a data frame or row dicts, to an Arrow batch."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,9 @@ def request_categories(data: Any, wanted: Sequence[Categorical]) -> dict[str, pa
             raise DataError(f"there are {counts[holder]} columns named {holder!r}. Rename all but one.")
         try:
             is_list, in_frame = column.is_list and holder == column.name, getattr(data, "ndim", 0) == 2
-            array = _categories_as_arrow(columns(by_text[holder]), is_list, in_frame)
+            values = columns(by_text[holder])
+            is_list = is_list and not _is_column_of_nulls(values, map(columns, names))
+            array = _categories_as_arrow(values, is_list, in_frame)
             for part in column.name[len(holder) :].split(".")[1:]:
                 array = array if array.null_count == len(array) else pc.struct_field(array, [part])
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
@@ -78,6 +80,19 @@ def request_categories(data: Any, wanted: Sequence[Categorical]) -> dict[str, pa
     return arrays
 
 
+def request_rows(data: Any, categorical: Sequence[Categorical]) -> int:
+    """The number of rows, for a fit without dense features. A dict that has a single value is one row."""
+    if isinstance(data, Sequence) and not len(data):
+        return 0
+    if arrays := request_categories(data, categorical):
+        return len(next(iter(arrays.values())))
+    names, columns = _columns(data)
+    values = list(map(columns, names))
+    if any(_is_one_value(_as_numpy(each), Column("")) for each in values):
+        return 1
+    return len(values[0]) if values else 0
+
+
 def request_ids(data: Any, name: str, is_list: bool) -> pa.Array:
     """A column of ids, or of lists of them. In a dict that has a single value, a list is taken as one row's."""
     data = data._asdict() if hasattr(data, "_asdict") else data
@@ -85,6 +100,13 @@ def request_ids(data: Any, name: str, is_list: bool) -> pa.Array:
         is_one_row = any(np.isscalar(data[key]) for key in data.keys())  # noqa: SIM118  A series iterates over values.
         is_list = is_one_row and isinstance(_as_python(data[name]), list)
     return request_categories(data, [Categorical(name, "string", is_list)])[name]
+
+
+def _is_column_of_nulls(values: Any, all_columns: Iterable[Any]) -> bool:
+    """Whether `[None, None]` is two null lists, not one list of nulls. It is if every column has two entries."""
+    if not (isinstance(values, list | tuple) and values and all(value is None for value in values)):
+        return False
+    return all(not _is_one_value(_as_numpy(each), Column("")) and len(each) == len(values) for each in all_columns)
 
 
 def _categories_as_arrow(values: Any, is_list: bool, in_frame: bool) -> pa.Array:

@@ -71,3 +71,21 @@ def test_mistakes_are_named(folder, lookups):
         RequestEncoder(fit, {"past": (*lookups["past"], {"lenght": 3})})
     with pytest.raises(ConfigError, match="two entries 'shop'"):
         RequestEncoder(fit, {"shop": lookups["seller"]})
+
+
+def test_a_dict_of_columns_may_have_only_null_lists(folder, lookups):
+    encoder = RequestEncoder(load_fit(folder / "clicks"), {"bag": lookups["bag"]})
+    rows = [row | {"tags": None, "seen": None} for row in TABLE.to_pylist()[:2]]
+    assert same(encoder(pa.Table.from_pylist(rows).to_pydict()), encoder(rows))
+    assert encoder(rows[0] | {"tags": [None, None]})["tags"].tolist() == [[0, 0]]
+
+
+@pytest.mark.parametrize("options", [{"categorical": "tags"}, {}], ids=str)
+def test_a_fit_without_dense_features_encodes_a_row_of_no_bytes_for_each(tmp_path, options):
+    words = [{"indices": [row], "values": [1.5]} for row in range(3)]
+    table = pa.table({"id": [5, 6, 7], "tags": [["a", "b"], [], ["b"]], "words": words})
+    pack(table, tmp_path, id="id", sparse="words", **options)
+    fit = load_fit(tmp_path)
+    for request in (table, table.to_pandas(), table.to_pydict(), table.to_pylist()):
+        assert fit.encode(request).shape == (3, 0)
+    assert fit.encode(table.to_pylist()[0]).shape == (1, 0) and fit.encode([]).shape == (0, 0)
