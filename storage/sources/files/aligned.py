@@ -84,7 +84,7 @@ class AlignedFiles:
     def read_ids(self) -> tuple[pa.ChunkedArray, str | None]:
         """The id files by themselves: their values, and the header of a text file unless it is the id column's name."""
         name, found = self._files["id"]
-        options = _side_options(found[0].path, self._options)
+        options = _side_options(found[0].path, self._options).replace(skip_rows=self._options.skip_rows)
         try:
             column, side = self._survey("id", name, found, options)
         except HeaderError as error:

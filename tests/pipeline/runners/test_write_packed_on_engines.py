@@ -87,3 +87,6 @@ def test_task_manager_killed_in_pass_2(flink, start, output, expected, gate):
 def test_prism(prism, start, output, expected):
     start(prism, output, json.dumps(OPTIONS), program=PROGRAM).finish()
     assert_each_row_once(output, expected)
+    start(prism, output, json.dumps({"upsert": True}), program=PROGRAM).finish()
+    assert len(Output(output).table().entry.dropped_runs) == 1
+    assert_each_row_once(output, expected)

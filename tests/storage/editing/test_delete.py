@@ -210,6 +210,7 @@ def test_a_table_can_lose_all_its_rows_and_gain_others(out):
         ("ids.csv", "when;id\n1;007\n2;x y\n", []),
         ("ids.csv", "when,user\n1,007\n2,x y\n", ["--id", "user"]),
         ("ids.csv", "x y\n007\n", ["--no-header"]),
+        ("ids.csv", "To erase\nid,why\n007,asked\nx y,asked\n", ["--skip-rows", 1]),
         ("ids.jsonl", '{"id": "007"}\n{"id": "x y"}\n', []),
     ],
 )
