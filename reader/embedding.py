@@ -268,20 +268,25 @@ class PackedEmbeddingBag(_PackedLayer):
 
     def _pool_in_torch(self, rows: torch.Tensor, starts: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
         """Decode every entry, and pool those as the rows of a small table."""
-        values, entries, padding = self._decode(rows), torch.arange(rows.shape[0], device=rows.device), None
-        if self.padding_idx is not None:  # Row 0 of that table then stands for all padding.
-            values, padding = functional.pad(values, (0, 0, 1, 0)), 0
-            entries = torch.where(rows == self.padding_idx, 0, entries + 1)
+        values, entries = self._decode(rows), torch.arange(rows.shape[0], device=rows.device)
 
-        def pool(table: torch.Tensor) -> torch.Tensor:
-            return functional.embedding_bag(
-                entries, table, starts[:-1], mode=self.mode, per_sample_weights=weights, padding_idx=padding
+        def pool(table: torch.Tensor, mode: str, weights: torch.Tensor | None = None) -> torch.Tensor:
+            return functional.embedding_bag(entries, table, starts[:-1], mode=mode, per_sample_weights=weights)
+
+        if self.padding_idx is None:
+            out = pool(values, self.mode, weights)
+        else:  # torch cannot export its own `padding_idx` to ONNX.
+            is_padding = rows == self.padding_idx
+            counts, is_max = pool((~is_padding)[:, None].float(), "sum"), self.mode == "max"
+            values = values.masked_fill(is_padding[:, None], -torch.inf if is_max else 0)
+            out = pool(
+                values, "max" if is_max else "sum", None if weights is None else weights.masked_fill(is_padding, 0)
             )
-
+            out = out / counts.clamp(min=1) if self.mode == "mean" else out.masked_fill(counts == 0, 0)
         if self.mode != "max":
-            return pool(values)
+            return out
         # torch's maximum keeps a NaN only if it comes first in its bag.
-        return pool(values).masked_fill(pool(values.isnan().float()) > 0, torch.nan)
+        return out.masked_fill(pool(values.isnan().float(), "max") > 0, torch.nan)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

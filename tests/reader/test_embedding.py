@@ -3,6 +3,7 @@ import io
 import pickle
 
 import numpy as np
+import onnxruntime
 import pyarrow as pa
 import pytest
 import torch
@@ -246,6 +247,16 @@ def test_an_exported_program_needs_only_torch(store, strict):
     program = torch.export.export(model, arguments, strict=strict)
     assert not any("featpack" in str(node.target) for node in program.graph.nodes)
     close(program.module()(*arguments), model(*arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_with_padding_export_to_onnx(store, tmp_path, mode):
+    layer, rows = PackedEmbeddingBag(store, mode, padding_idx=0).eval(), torch.tensor([[3, 0, 5], [0, 0, 0], [1, 2, 4]])
+    path = tmp_path / "bag.onnx"
+    torch.onnx.export(layer, (rows[:2],), path, dynamic_shapes=({0: "bags"},), dynamo=True, verbose=False)
+    (pooled,) = onnxruntime.InferenceSession(path).run(None, {"input": rows.numpy()})
+    close(torch.from_numpy(pooled), layer(rows))
 
 
 @pytest.mark.parametrize("row", [-1, ROWS, 2**62])
