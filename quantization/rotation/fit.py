@@ -61,10 +61,13 @@ class RotationFitter:
         self._placeholder = request.stats.exact_mean[columns]
         if request.fill is not None:
             self._placeholder = np.where(np.isnan(request.fill[columns]), self._placeholder, request.fill[columns])
-        train, self._held_out = map(self._imputed, sample.split())
+        parts = sample.split()
+        train, self._held_out = map(self._imputed, parts)
         rows = train.join(self._held_out)
+        self._is_real = _real_values(parts[1], columns, statistics.padding[columns] > 0)
         if not len(train.rows) or not len(self._held_out.rows):  # Too few rows to spare any.
             rows = train = self._held_out = rows.join(WeightedRows(self._placeholder[None], np.ones(1)))
+            self._is_real = None
         self._rows = WeightedRows(standardize(rows.rows, *self._ranges), rows.weights)
         self._train_rows, self._sample = len(train.rows), sample
         # The covariance has seen more rows, but it knows neither --fill nor which values are outliers.
@@ -137,8 +140,12 @@ class RotationFitter:
             packed, decoded = np.empty((len(rows), segment.size), np.uint8), np.empty_like(rows)
             segment.encode(rows, packed)
             segment.decode(packed, decoded)
-            errors = segment.standardize(decoded) - segment.standardize(rows)
-            self._trials[design, size] = Trial(design, np.average(np.square(errors), axis=0, weights=weights))
+            squares = np.square(segment.standardize(decoded) - segment.standardize(rows))
+            if self._is_real is None:
+                errors = np.average(squares, axis=0, weights=weights)
+            else:
+                errors = np.average(squares, axis=0, weights=weights[:, None] * self._is_real)
+            self._trials[design, size] = Trial(design, errors)
         return self._trials[design, size]
 
     def _segment(self, axes: Axes, design: Design, size: int, errors: np.ndarray) -> Rotated:
@@ -182,6 +189,18 @@ class RotationFitter:
         inverse = (low < high) / scale.astype(np.float64)
         distinct_rows = covariance.rows * self._sample.distinct_share
         return Axes.of_moments(moments * np.outer(inverse, inverse), distinct_rows, origin, rows)
+
+
+def _real_values(held_out: WeightedRows, columns: np.ndarray, is_padded: np.ndarray) -> np.ndarray | None:
+    """bool `[imputed rows, columns]`: the values that count in an error, or None for all. Padding is NaN in a sample.
+
+    Its placeholders have almost no error, so with them a rarely filled position would seem far better than it is.
+    """
+    if not is_padded.any():
+        return None
+    is_nan = np.isnan(held_out.rows[:, columns])
+    is_real = ~(is_nan & is_padded)[~is_nan.all(axis=1)]
+    return np.asarray(is_real | ~is_real.any(axis=0))
 
 
 def _ranges(costs: FeatureCosts, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
