@@ -40,7 +40,7 @@ def _parse_normalize(text: str) -> Any:
     if text.lstrip().startswith("{"):
         return parse_mapping(text)
     if "=" not in text:
-        return text
+        return None if text == "none" else text
     pairs = (pair.rpartition("=") for pair in parse_names(text))
     return {name.strip() or "*": None if method.strip() == "none" else method.strip() for name, _, method in pairs}
 

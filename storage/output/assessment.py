@@ -97,10 +97,15 @@ def assess(
 
 
 def _padding_warnings(fit: Fit, statistics: Statistics) -> list[QualityWarning]:
-    """A warning for each matrix column whose vectors of zeros the fit has no bits for."""
+    """A warning for each matrix column whose vectors of zeros the fit has no bits for, or that holds nothing else."""
     warnings = []
-    for matrix in fit.codec.unmarked_matrices:
-        if vectors := int(statistics.padding[matrix.features[:, 0]].sum()):
+    for matrix in fit.codec.matrices:
+        if not (vectors := int(statistics.padding[matrix.features[:, 0]].sum())):
+            continue
+        if not statistics.features.count[matrix.span].any():
+            message = f"Every position of {matrix.name} is padding or missing, in all of these rows."
+            warnings.append(QualityWarning(kind="all_padding", features=[], message=message))
+        if matrix in fit.codec.unmarked_matrices:
             message = (
                 f"The fitted rows had no padding in {matrix.name}, so its vectors of zeros ({vectors:,}) were packed "
                 "as ordinary values. Do not rely on them to come back exactly, or to stay zero when normalized. Fit "

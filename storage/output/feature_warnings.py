@@ -105,7 +105,7 @@ def _remedies(feature: AssessedFeature, options: FitOptions, is_sparse: bool) ->
 def _problems(feature: AssessedFeature) -> Iterator[tuple[str, str]]:
     """Each problem's kind, and a detail to put after the feature's name."""
     quality, values, is_raw = feature.quality, feature.values, feature.quality.bits == 32
-    if not quality.count + quality.infinite:
+    if not quality.count + quality.infinite and quality.missing_share == 1:  # Padding is neither.
         yield "all_missing", ""
     # --raw is asked for to keep values exact, so there a changed whole number matters whatever the variance.
     if (quality.cast_nmse or 0) > _NOTABLE_CAST_NMSE or (is_raw and feature.largest_cast_error >= 1):

@@ -224,3 +224,28 @@ def test_serving_takes_any_form_and_checks_the_shape(tmp_path, rows):
     for request in (*many, *one):
         with pytest.raises(DataError, match=r"column 'x': the matrix has the shape \[4, 5\], not \[5, 4\]"):
             fitted.encode(request)
+
+
+def test_only_a_column_of_nothing_but_padding_gets_a_warning(tmp_path):
+    def kinds(x):
+        storage.pack(x, tmp_path, append=True)
+        table = Output(tmp_path).table()
+        return [warning.kind for warning in table.read_quality(table.entry.runs[-1]).warnings]
+
+    assert kinds(X * (np.arange(5) < 4)[:, None]) == []
+    assert kinds(X * 0) == ["all_padding"]
+
+
+def test_a_rotation_expects_the_error_of_the_real_values(tmp_path):
+    for seed in (0, 1):
+        storage.pack(histories(2000, positions=9, seed=seed)[0], tmp_path, scheme="pca", bits=4, append=True)
+    table = Output(tmp_path).table()
+    quality = table.read_quality(table.entry.runs[-1])
+    assert quality.held_out_nmse == pytest.approx(quality.nmse, rel=0.3) and not quality.warnings
+
+
+def test_export_onnx_takes_none_for_no_normalization(tmp_path, capsys):
+    storage.pack(X, tmp_path / "out")
+    for name, flags in (("plain.onnx", []), ("none.onnx", ["--normalize", "none"])):
+        assert command(capsys, "export-onnx", tmp_path / "out", "--output", tmp_path / name, *flags).status == 0
+    assert (tmp_path / "none.onnx").read_bytes() == (tmp_path / "plain.onnx").read_bytes()
