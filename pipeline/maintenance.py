@@ -22,7 +22,7 @@ from .driver import complete
 from .runners import check_runner, waits
 from .runners.logs import filter_beam_log
 
-ID_FILE_OPTIONS = ("no_header", "has_header", "skip_rows", "delimiter", "encoding", "quote", "escape")
+ID_FILE_OPTIONS = ("input_format", "no_header", "has_header", "skip_rows", "delimiter", "encoding", "quote", "escape")
 """The input options that a file of ids takes."""
 RUNNER_OPTIONS = tuple(name for name in RunnerOptions.model_fields if name != "no_wait")
 FULL_SHARD = "128MB"

@@ -50,9 +50,7 @@ def print_summary(description: dict[str, Any], *, every_feature: bool = False) -
         if len(table["runs"]) > 1:
             lines["runs"] = listing(f"{run['name']} ({run['rows']:,} rows)" for run in table["runs"])
         if table["dropped_runs"]:
-            lines["dropped runs"] = (
-                f"{listing(table['dropped_runs'][::-1])}. Their input is packed again only with --restore-deleted."
-            )
+            lines["dropped runs"] = f"{listing(table['dropped_runs'][::-1])}. Their input is skipped by --append."
         if table["removed_rows"]:
             lines["removed"] = f"{table['removed_rows']:,} rows, which the statistics and errors still count"
         appended = table.get("run", {})

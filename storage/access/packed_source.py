@@ -240,8 +240,8 @@ class PackedSource(Source[InputShard]):
         for name, shard in packed:
             if (shard.folder, shard.table) in self._tables and shard.key not in current:
                 raise DataError(
-                    f"{shard.folder} no longer holds rows that the run {name} packed from it. Replace that run with "
-                    f"--run-name {name}, or pack all rows again with --overwrite."
+                    f"{shard.folder} no longer holds rows that the run {name} packed from it, or has rewritten "
+                    f"their shards. Replace that run with --run-name {name}, or pack all rows again with --overwrite."
                 )
         keys = {shard.key for _, shard in packed}
         return replace(self, fragments=[shard for shard in self.fragments if shard.key not in keys])

@@ -102,10 +102,9 @@ class _Decider:
         if edit.guarded_run and len(unknown := new_rows[~np.isin(new_ids, ids)]):
             _, value = self._context.new_id(edit, int(unknown[0]))
             raise DataError(
-                f"rows were deleted from the run {edit.guarded_run}, whose input this job reads again, and they "
-                f"could be among the {len(unknown):,} new rows whose id the output lacks, such as "
-                f"{shown(value.as_py())}. Make sure that the input no longer has deleted rows, and then pass "
-                "--restore-deleted."
+                f"packing the input of the run {edit.guarded_run} again could bring back rows that were deleted: the "
+                f"output lacks the ids of {len(unknown):,} of the new rows, such as {shown(value.as_py())}. "
+                "Make sure that the input no longer has deleted rows, and then pass --restore-deleted."
             )
         if edit.upsert:
             self._removed[edit.name, False] = rows[rows < place.start]

@@ -49,6 +49,13 @@ class EditRevision:
             return history
         edit, decision = self._edit(table.name), self._decision.tables[table.name]
         shards, revised = self._shards(table, edit, history), list[Run | DroppedRun]()
+        deleted_from = () if edit.new_run else {*decision.removals, *edit.dropped_runs}
+        last_deletion = max((at for at, run in enumerate(history) if run.name in deleted_from), default=0)
+        # An earlier run's input may hold an older version of a deleted row.
+        history = [
+            run.model_copy(update={"guarded": True}) if at < last_deletion and run.superseded else run
+            for at, run in enumerate(history)
+        ]
         for run in history:
             if isinstance(run, Run) and run.name == edit.new_run:
                 upserted = sum(each.count for name, each in decision.removals.items() if name != run.name)
@@ -116,7 +123,7 @@ class EditRevision:
         if run.name in edit.dropped_runs or count == run.rows:
             deleted, superseded = (0, count) if edit.new_run else (count, 0)
             return DroppedRun(
-                **run.model_dump(include={"name", "request", "plan", "rejected"}),
+                **run.model_dump(include={"name", "request", "plan", "rejected", "guarded"}),
                 place=0,
                 packed_rows=run.packed_rows,
                 deleted=run.deleted + deleted,

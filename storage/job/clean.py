@@ -14,7 +14,7 @@ from ..output.folder import Output
 from ..output.manifest import MANIFEST
 from ..output.sizes import file_sizes
 from .folder import JOBS, JobFolder, job_of, stage_of
-from .publish import PUBLISHED_NAME
+from .publish import PUBLISHED_NAME, publish_shards
 from .scratch import remove_empty_folders
 
 # A job that is about to swap the manifest must not lose a shard, whatever --older-than says.
@@ -78,6 +78,8 @@ def clean(folder: str, *, older_than: float | None = None, dry_run: bool = False
         stale += _old_reports(folder, manifest_file.modified) if erases else []
         files.parallel_map(system.delete, [] if dry_run else [file.path for file in stale])
         cleaned.removed += stale
+        if stale and not dry_run:  # Otherwise a glob would find neither the old shards nor the new ones.
+            publish_shards(folder, output.manifest, {path for found in jobs.values() for path in found})
         # A reader of an earlier version may have indexed a deleted id at any time.
         cleaned.removed += remove_stale(output, math.inf if erases else manifest_file.modified, dry_run)
     if (left := file_sizes(folder)) is not None:

@@ -15,7 +15,7 @@ from ..output import gigl, lean
 from ..output.assessment import assess
 from ..output.folder import OutputTable
 from ..output.gates import failed_gates
-from ..output.manifest import History, Run, TableEntry, history_keys
+from ..output.manifest import History, Run, TableEntry, history_keys, is_guarded
 from ..output.quality import Quality
 from ..output.shards import shard_format
 from ..output.summaries import without_extra_rows
@@ -84,7 +84,9 @@ class EntryWriter:
             return self._describe([], old, saved | whole)
         run = self._run(rejects, saved)
         run.replaced_rows = replaced.rows if replaced else None
-        history = [*({each.name: each for each in (old.entry.history() if old else ())} | {run.name: run}).values()]
+        before = {each.name: each for each in (old.entry.history() if old else ())}
+        run.guarded = run.name in before and is_guarded(before[run.name])
+        history = [*(before | {run.name: run}).values()]
         history = revise(old, history) if revise and old else history
         table = TableFiles(
             metadata, self._table.spec, self._assess, old, {run.summaries: statistics}, {run.quality: quality}

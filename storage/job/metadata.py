@@ -48,16 +48,20 @@ class MetadataWriter:
 
         return self.stream(JobFile.REMOVED_ROWS, write)
 
-    def table(self, spec: TableSpec, statistics: Statistics, quality: Quality) -> dict[str, Any]:
+    def table(self, spec: TableSpec, statistics: Statistics, quality: Quality, removed_rows: int = 0) -> dict[str, Any]:
         """The files that only a table has."""
         from ..output.tfmd import schema_pbtxt, statistics_pb
 
         paths = {
             "schema_pbtxt": self._write(JobFile.TFMD_SCHEMA, schema_pbtxt(spec, statistics)),
-            "statistics_pb": self._write(JobFile.TFMD_STATISTICS, statistics_pb(spec, statistics, quality)),
+            "statistics_pb": self._write(
+                JobFile.TFMD_STATISTICS, statistics_pb(spec, statistics, quality, removed_rows)
+            ),
         }
         if (classes := statistics.classes) and len(classes.labels):
-            paths["class_means"] = self.stream(JobFile.CLASS_MEANS, lambda sink: write_class_means(sink, classes))
+            paths["class_means"] = self.stream(
+                JobFile.CLASS_MEANS, lambda sink: write_class_means(sink, classes, removed_rows)
+            )
         return paths
 
     def lean_run(self, quality: Quality) -> dict[str, Any]:

@@ -5,6 +5,7 @@ Such a reader knows no manifest, so its files may appear only once they are comm
 
 import contextlib
 import re
+from collections.abc import Container
 
 from ..filesystems import files
 from ..output.manifest import DEFAULT_TABLE, Manifest
@@ -33,22 +34,31 @@ def _published(manifest: Manifest) -> set[str]:
 def publish(output: str, manifest: Manifest) -> None:
     """Remove what the manifest withdraws, move the staged shards, write the companion files, and remove scratch."""
     system, current = files.filesystem(output), manifest.listed_paths()
-
-    def move(source: str, target: str) -> None:
-        if system.stat(f"{output}/{source}"):
-            with contextlib.suppress(FileNotFoundError):  # Another attempt has just moved it.
-                system.move(f"{output}/{source}", f"{output}/{target}")
-
-    files.parallel_map(
-        lambda pair: move(*pair), [pair for pair in manifest.retired.items() if _is_retirable(*pair, current)]
-    )
+    _move(output, [pair for pair in manifest.retired.items() if _is_retirable(*pair, current)])
     files.parallel_map(system.delete, [f"{output}/{path}" for path in manifest.withdrawn if path not in current])
+    publish_shards(output, manifest, current)
     for table in manifest.tables.values():
-        files.parallel_map(lambda pair: move(*pair), [(s.staged, s.path) for s in table.shards if s.staged])
         for path, text in table.companions.items():
             if files.read_if_present(f"{output}/{path}") != text.encode():
                 files.write_bytes(f"{output}/{path}", text.encode())
     remove_scratch(output, manifest)
+
+
+def publish_shards(output: str, manifest: Manifest, staged: Container[str]) -> None:
+    """Give their real names to the manifest's shards that may still have one of the `staged` names."""
+    shards = (shard for table in manifest.tables.values() for shard in table.shards)
+    _move(output, [(shard.staged, shard.path) for shard in shards if shard.staged and shard.staged in staged])
+
+
+def _move(output: str, sources_and_targets: list[tuple[str, str]]) -> None:
+    system = files.filesystem(output)
+
+    def move(pair: tuple[str, str]) -> None:
+        if system.stat(f"{output}/{pair[0]}"):
+            with contextlib.suppress(FileNotFoundError):  # Another attempt has just moved it.
+                system.move(f"{output}/{pair[0]}", f"{output}/{pair[1]}")
+
+    files.parallel_map(move, sources_and_targets)
 
 
 def _is_retirable(path: str, staged: str, current: set[str]) -> bool:

@@ -51,7 +51,7 @@ class TableFiles:
         else:
             quality = _noting(self._quality(first), removed)
             keys |= self.metadata.quality(JobFile.TABLE_QUALITY, quality) if removed else {}
-        return keys | self.metadata.table(self.spec, statistics, quality)
+        return keys | self.metadata.table(self.spec, statistics, quality, removed)
 
     def _quality(self, run: Run) -> Quality:
         if run.quality in self.qualities or not self.old:

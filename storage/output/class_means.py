@@ -28,11 +28,12 @@ def class_batches(classes: ClassSums) -> Iterator[pa.RecordBatch]:
         yield pa.record_batch({"label": labels[start : start + step], "rows": rows, "means": means})
 
 
-def write_class_means(sink: IO[bytes], classes: ClassSums) -> None:
-    """Write the Arrow IPC file of one class or more."""
+def write_class_means(sink: IO[bytes], classes: ClassSums, removed_rows: int = 0) -> None:
+    """Write the Arrow IPC file of one class or more. `removed_rows` are still counted, and the file says so."""
     batches = class_batches(classes)
     first = next(batches)
-    with pa.ipc.new_file(sink, first.schema) as writer:
+    schema = first.schema.with_metadata({"featpack.removed_rows": str(removed_rows)}) if removed_rows else first.schema
+    with pa.ipc.new_file(sink, schema) as writer:
         writer.write_batch(first)
         for batch in batches:
             writer.write_batch(batch)

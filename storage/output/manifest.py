@@ -57,7 +57,7 @@ class Removed(Record):
 class Run(SparingRecord):
     """The rows that one job added to a table."""
 
-    omitted_if_empty = ("removed", "upserted_rows")
+    omitted_if_empty = ("removed", "upserted_rows", "guarded")
 
     name: str
     request: str
@@ -70,6 +70,8 @@ class Run(SparingRecord):
     upserted_rows: Count = 0
     """The rows of earlier runs that it superseded."""
     removed: Removed | None = None
+    guarded: bool = False
+    """Whether input under its name may hold rows that were deleted from another run, or from one that it replaced."""
     fit_rows: Count | None = None
     """If the run made its fit from a sample, the rows in that."""
     lean: bool = False
@@ -113,6 +115,7 @@ class DroppedRun(Record):
     deleted: Count = 0
     """As in `Run`. The rest of its rows were superseded, or went when the run was deleted by name."""
     superseded: Count = 0
+    guarded: bool = False
 
     @property
     def rows(self) -> int:
@@ -122,6 +125,16 @@ class DroppedRun(Record):
 
 History = list[Run | DroppedRun]
 """All the runs that a table has had, in order."""
+
+
+def has_deletions(run: Run | DroppedRun) -> bool:
+    """Whether the run was deleted whole, or any of its rows by id."""
+    return run.rows + run.superseded < run.packed_rows
+
+
+def is_guarded(run: Run | DroppedRun) -> bool:
+    """Whether packing the run's input again could bring deleted rows back."""
+    return run.guarded or has_deletions(run)
 
 
 def spans_of(parts: Sequence[Shard] | Sequence[Run]) -> list[range]:

@@ -58,7 +58,7 @@ def schema_pbtxt(spec: TableSpec, statistics: Statistics) -> bytes:
     return text_format.MessageToString(schema, as_utf8=True).encode()
 
 
-def statistics_pb(spec: TableSpec, statistics: Statistics, quality: Quality) -> bytes:
+def statistics_pb(spec: TableSpec, statistics: Statistics, quality: Quality, removed_rows: int = 0) -> bytes:
     """An entry for each feature column. As in TFDV, a vector's values are pooled."""
     result, absent = statistics_pb2.DatasetFeatureStatisticsList(), _absent_rows(spec, statistics)
     dataset = result.datasets.add(num_examples=statistics.rows)
@@ -72,6 +72,8 @@ def statistics_pb(spec: TableSpec, statistics: Statistics, quality: Quality) -> 
         for key in ("nmse", "clipped_share"):
             if known := [value for item in quality.features[span] if (value := getattr(item, key)) is not None]:
                 feature.custom_stats.add(name=f"featpack_{key}", num=float(np.mean(known)))
+        if removed_rows:
+            feature.custom_stats.add(name="featpack_removed_rows", num=removed_rows)
     return result.SerializeToString()
 
 

@@ -6,10 +6,11 @@ from typing import Any, Literal
 from ...quantization.errors import ConfigError, DataError, listing
 from ..filesystems import files
 from ..job.edit import TableEdit
-from ..output.folder import OutputTable
-from ..output.manifest import DroppedRun, Run, spans_of
+from ..output.folder import Output, OutputTable
+from ..output.manifest import DroppedRun, Run, has_deletions, is_guarded, spans_of
 from ..sources import InputOptions, Roles, Source, Survey
 from ..sources.chunks.memory import MemorySource
+from ..sources.chunks.staged import StagedSource
 from ..sources.files.source import FileSource
 from ..sources.tables import TableSource
 from ..sources.tables.libraries import own_path
@@ -19,8 +20,8 @@ SourceMaker = Callable[[InputOptions], Source[Any]]
 
 
 _CHANGED = (
-    "Input that {runs} packed has changed, so the changed files were packed again whole. Rows that are no longer in "
-    "them stay in the output: remove those with `featpack delete`."
+    "Input that {runs} packed has changed, so the changed files were packed again whole, and supersede even "
+    "later runs. Rows that are no longer in them stay in the output: remove those with `featpack delete`."
 )
 
 
@@ -29,15 +30,12 @@ class EarlierRuns:
 
     def __init__(self, table: OutputTable | None, job: JobConfig) -> None:
         history = table.entry.history() if table else []
-        history = [
-            run for run in history if isinstance(run, Run) or run.name == job.run_name or not job.restore_deleted
-        ]
         inputs = files.parallel_map(table.run_input, history) if table else []
         self._table, self._job, self._runs = table, job, {run.name: run for run in history}
         self._others = {run.name: recorded.source for run, recorded in zip(history, inputs, strict=True)}
         self._replaced = self._others.pop(job.run_name, None) if job.run_name else None
         self._read_again: list[str] = []
-        """The other runs whose input an upsert reads again."""
+        """The runs whose input the job reads again, as far as that matters for deleted rows."""
 
     def _like(self, source: Source[Any]) -> dict[str, Source[Any]]:
         return {name: run for name, run in self._others.items() if run.kind == source.kind}
@@ -66,37 +64,19 @@ class EarlierRuns:
 
     def check_duplicates(self, source: Source[Any], survey: Survey[Any], upserts: bool) -> list[str]:
         """Raise if another run has packed these rows, unless the job allows that or `upserts`. Returns warnings."""
-        if not (upserts or self._job.allow_duplicates):
-            return self._refuse_copies(source, survey, self._others)
         notes = [_CHANGED.format(runs=listing(self._read_again, 3))] if self._read_again else []
-        if upserts and not self._job.restore_deleted:
-            with_deletions = (name for name in self._others if has_deletions(self._runs[name]))
-            self._read_again += self._copied(source, survey, list(with_deletions))
-        return notes + source.check_duplicates(survey, {})
-
-    def _copied(self, source: Source[Any], survey: Survey[Any], names: list[str]) -> list[str]:
-        """One of these runs that has packed the same rows, if any has."""
-        try:
-            if names:
-                self._refuse_copies(source, survey, {name: self._others[name] for name in names})
-        except (ConfigError, DataError):
-            half = len(names) // 2
-            return (
-                names
-                if not half
-                else self._copied(source, survey, names[:half]) or self._copied(source, survey, names[half:])
-            )
-        return []
+        suspects = self._others if upserts else {}
+        suspects = suspects | ({str(self._job.run_name): self._replaced} if self._replaced else {})
+        guarded = {name: run for name, run in suspects.items() if is_guarded(self._runs[name])}
+        self._read_again += [] if self._job.restore_deleted else _with_same_rows(source, survey, guarded)
+        return notes + _refuse_copies(source, survey, {} if upserts or self._job.allow_duplicates else self._others)
 
     def edit(self, name: str, source: Source[Any], run_name: str, id_column: str | None) -> TableEdit | None:
         """What the job must do to the table's earlier rows, if anything. Call `check_duplicates` first."""
         replaced, upsert = self._runs.get(run_name), bool(self._job.upsert and id_column)
         guarded = None if self._job.restore_deleted else self._guarded_run(source, replaced)
         if guarded and not id_column:
-            raise DataError(
-                f"rows were deleted from the run {guarded}, and packing its input again could bring them back. "
-                "Make sure that the input no longer has them, and then pass --restore-deleted."
-            )
+            raise DataError(_could_restore(guarded))
         later_wins = bool(id_column and replaced and (upsert or replaced.superseded))
         if not (upsert or guarded or later_wins or self._changes_shards(run_name)):
             return None
@@ -112,9 +92,9 @@ class EarlierRuns:
         looks new on each rerun of a job, so it is no such sign.
         """
         is_recognisable = isinstance(source, FileSource | MemorySource)
-        if replaced and (replaced.deleted or (has_deletions(replaced) and not is_recognisable)):
+        if replaced and (replaced.deleted or replaced.guarded or (has_deletions(replaced) and not is_recognisable)):
             return replaced.name
-        return next((name for name in self._read_again if has_deletions(self._runs[name])), None)
+        return next((name for name in self._read_again if is_guarded(self._runs[name])), None)
 
     def _changes_shards(self, run_name: str) -> bool:
         """Whether the new run begins or ends within a shard, or the table has an emptied run to let go of."""
@@ -124,21 +104,51 @@ class EarlierRuns:
         span, bounds = entry.span_of(run_name), {0, *(rows.stop for rows in spans_of(entry.shards))}
         return not bounds >= {span.start, span.stop} or any(run.removed and not run.rows for run in entry.runs)
 
-    @staticmethod
-    def _refuse_copies(source: Source[Any], survey: Survey[Any], runs: Mapping[str, Source[Any]]) -> list[str]:
+
+def check_overwrite(base: Output, source: Source[Any], survey: Survey[Any]) -> None:
+    """Raise `DataError` if the input that is to replace an output could hold rows that were deleted from it."""
+    for table in base.tables():
+        runs = {run.name: table.run_input(run).source for run in table.entry.history() if is_guarded(run)}
         paths = _data_files(source)
-        for name, run in runs.items() if paths else ():
-            if run.kind != source.kind and (shared := paths & _data_files(run)):
-                raise DataError(
-                    f"--append: the run {name} has packed {min(shared)}, so its rows would be there twice. Pack all "
-                    "rows with --overwrite, or append them all the same with --allow-duplicates."
-                )
-        return source.check_duplicates(survey, {name: run for name, run in runs.items() if run.kind == source.kind})
+        alike = [
+            name
+            for name, run in runs.items()
+            if paths & _data_files(run)
+            or (run.kind == source.kind and (isinstance(source, StagedSource) or source.is_same_table(run)))
+        ]
+        for name in (alike or _with_same_rows(source, survey, runs))[:1]:
+            raise DataError(f"--overwrite: {_could_restore(name)}")
 
 
-def has_deletions(run: Run | DroppedRun) -> bool:
-    """Whether the run was deleted whole, or any of its rows by id."""
-    return run.rows + run.superseded < run.packed_rows
+def _could_restore(run: str) -> str:
+    return (
+        f"packing the input of the run {run} again could bring back rows that were deleted. "
+        "Make sure that the input no longer has them, and then pass --restore-deleted."
+    )
+
+
+def _with_same_rows(source: Source[Any], survey: Survey[Any], runs: Mapping[str, Source[Any]]) -> list[str]:
+    """The name of one of the runs that has packed some of the source's rows, if any has. Found by bisection."""
+    try:
+        if runs:
+            _refuse_copies(source, survey, runs)
+    except (ConfigError, DataError):
+        if len(pairs := list(runs.items())) == 1:
+            return list(runs)
+        first, second = dict(pairs[: len(pairs) // 2]), dict(pairs[len(pairs) // 2 :])
+        return _with_same_rows(source, survey, first) or _with_same_rows(source, survey, second)
+    return []
+
+
+def _refuse_copies(source: Source[Any], survey: Survey[Any], runs: Mapping[str, Source[Any]]) -> list[str]:
+    paths = _data_files(source)
+    for name, run in runs.items() if paths else ():
+        if run.kind != source.kind and (shared := paths & _data_files(run)):
+            raise DataError(
+                f"--append: the run {name} has packed {min(shared)}, so its rows would be there twice. Pack all "
+                "rows with --overwrite, or append them all the same with --allow-duplicates."
+            )
+    return source.check_duplicates(survey, {name: run for name, run in runs.items() if run.kind == source.kind})
 
 
 def _data_files(source: Source[Any]) -> set[str]:

@@ -98,7 +98,7 @@ class JobConfig(TableConfig):
     upsert: bool = False
     """Append, and remove the earlier rows that have the new rows' ids."""
     restore_deleted: bool = False
-    """Pack rows even if they were deleted from the output."""
+    """Go ahead even if the input could hold rows that were deleted from the output."""
     run_name: str | None = Field(default=None, min_length=1)
     """Name these rows, so that a later --append of the same name replaces them."""
     allow_duplicates: bool = False

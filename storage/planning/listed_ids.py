@@ -1,10 +1,13 @@
 """The ids that a delete is given: in files as for `--id-file`, or in memory."""
 
 import os
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -34,10 +37,17 @@ def listed_ids(ids: Any, id_field: pa.Field, options: InputOptions) -> ListedIds
     if isinstance(ids, str | os.PathLike):
         values, header = _read(os.fspath(ids), id_field, options)
     else:
-        values = as_ids(ids if hasattr(ids, "__getitem__") else list(ids))[0]
+        values = as_ids(list(ids) if isinstance(ids, Iterable) and not hasattr(ids, "__getitem__") else ids)[0]
     is_uuid, values = values.type == pa.uuid(), plain_array(values)
     values = pc.unique(values.filter(pc.invert(values.is_null(nan_is_null=True))))
     values = values.cast(pa.uuid()) if is_uuid else values
+    if pa.types.is_floating(values.type) and not pa.types.is_floating(plain_type(id_field.type)):
+        numbers = values.to_numpy()
+        for rounded in numbers[np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1)][:1]:
+            raise DataError(
+                f"--ids: the ids are floats, and one as large as {rounded:.0f} may have been rounded to another id. "
+                "Save them as integers or as text."
+            )
     try:
         keys_of(values, id_field.type)
     except ConfigError as error:
@@ -55,9 +65,9 @@ def _read(path: str, id_field: pa.Field, options: InputOptions) -> tuple[pa.Arra
     try:
         values, header = AlignedFiles({"id": [path]}, options, roles).read_ids()
     except FeatpackError as error:
-        raise error_for(error.exit_status, str(error).replace("--id-file", "--ids")) from None
+        raise error_for(error.exit_status, re.sub(r"--id-file|--input(?![\w-])", "--ids", str(error))) from None
     if is_text(values.type) and not is_string(kind):
-        values = pc.utf8_trim_whitespace(values)
+        values = pc.replace_substring_regex(pc.utf8_trim_whitespace(values), r"\.0*$", "")
         if (row := pc.index(pc.match_substring_regex(values, _WHOLE_NUMBER), False).as_py()) >= 0:
             raise DataError(
                 f"--ids: {path}, {row_place(row)}, has {shown(values[row].as_py())}, but the output's ids are {kind}. "

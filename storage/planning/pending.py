@@ -16,13 +16,13 @@ from ..job.plan import Plan, TablePlan, Unit
 from ..output.folder import Output, OutputTable
 from ..output.gates import limits_by_feature
 from ..output.gigl import Sample, has_gigl_layout, loader_warnings
-from ..output.manifest import History, Run
+from ..output.manifest import History, Run, has_deletions
 from ..sources import InputOptions, Piece, Source, Survey, open_source
 from ..sources.chunks.memory import MemorySource
 from ..sources.options import Patterns
 from ..sources.reshape import bfloat16_patterns
 from ..table.roles import TableSpec, unread_vector_note
-from .appending import EarlierRuns, SourceMaker, has_deletions
+from .appending import EarlierRuns, SourceMaker, check_overwrite
 from .config import JobConfig, TableConfig
 from .job import digest
 from .partition import plan_units
@@ -41,6 +41,8 @@ class PendingTable(TableSetup):
     source: Source[Any]
     """The rows to pack: for an append, only the new ones."""
     earlier: EarlierRuns
+    erased: Output | None
+    """The output that the job replaces, if rows were deleted from it and must not come back."""
 
 
 @dataclass
@@ -126,7 +128,8 @@ def _open_table(
             source = earlier.new_rows(make, options, requested.subset(InputOptions), setup.roles)
         else:
             source = make(options)
-        return PendingTable(**vars(setup), source=source, earlier=earlier)
+        is_erased = base and base.manifest.has_deletions and job.overwrite and pack and not job.restore_deleted
+        return PendingTable(**vars(setup), source=source, earlier=earlier, erased=base if is_erased else None)
 
 
 def _fit_facts(table: PendingTable) -> Any:
@@ -199,6 +202,8 @@ def _plan_table(
             survey = source.survey(roles)
             if all(piece.rows == 0 for piece in survey.pieces):
                 raise no_rows(source)
+            if table.erased:
+                check_overwrite(table.erased, source, survey)
             sample = partial(_sample, source, survey.pieces)
             spec = table.resolve_columns(survey, sample, source.options)
             spec.needs_sample = not pack and config.max_error is not None

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...quantization.errors import BadValueError, ConfigError, DataError
+from ..access.rowstore import RowStore
 from ..access.streaming import RowStream
 from ..base.batches import bad_value_message
 from ..base.columns import is_vector, plain_array
@@ -18,7 +19,7 @@ from ..base.spans import mask_of
 from ..filesystems import files
 from ..output.folder import OutputTable
 from ..output.gigl import shard_columns
-from ..output.manifest import DroppedRun, History, Run
+from ..output.manifest import DroppedRun, History, Run, spans_of
 from ..output.run_input import RunInput
 from ..sources import Piece, Source, open_source
 from ..sources.chunks.staged import StagedSource
@@ -33,7 +34,8 @@ class _Reading(NamedTuple):
 
     runs: History
     has_deleted: bool = True
-    has_superseded: bool = True
+    by_id: bool = False
+    """Whether it may hold any of the removed rows. Those are then known by their ids, and not by their places."""
 
 
 def check_source(table: OutputTable, paths: Sequence[str], side_files: Mapping[str, str]) -> None:
@@ -61,8 +63,8 @@ def _readings(table: OutputTable, is_named: bool) -> Iterator[_Reading]:
             yield _Reading(history)
             if any(run.deleted for run in entry.runs):
                 yield _Reading(history, has_deleted=False)
-    if any(run.superseded for run in entry.runs):
-        yield _Reading([*entry.runs], has_deleted=False, has_superseded=False)
+    if entry.removed_rows and entry.id:
+        yield _Reading([*entry.runs], by_id=True)
 
 
 def _is_in_place(table: OutputTable, run: DroppedRun) -> bool:
@@ -80,7 +82,7 @@ class _Skipped:
                 self._dropped.append(range(first, first := first + run.packed_rows))
                 continue
             removed = table.removed_rows(run)
-            is_held = np.where(removed["is_deleted"].to_numpy(), reading.has_deleted, reading.has_superseded)
+            is_held = np.where(removed["is_deleted"].to_numpy(), reading.has_deleted, True)
             rows.append((first + removed["row"].to_numpy() - np.cumsum(~is_held))[is_held])
             first += run.rows + int(is_held.sum())
         self._rows, self.count = np.concatenate(rows), first - table.entry.rows
@@ -104,7 +106,9 @@ def _compare(table: OutputTable, reading: _Reading, paths: Sequence[str], side_f
     groups = [runs] if paths else [list(group) for _, group in groupby(runs, lambda run: run.source_kind)]
     reopened = [pair for group in groups for pair in _reopened(group, paths, side_files, table.output.folder)]
     with contextlib.closing(_Comparison(table, reading)) as comparison:
-        for run, source in reopened:
+        spans = spans_of(table.entry.runs) if reading.by_id and len(reopened) == len(runs) else None
+        for index, (run, source) in enumerate(reopened):
+            comparison.span = spans[index] if spans else range(table.entry.rows)
             survey = source.survey(run.roles)
             for name in run.spec.input_schema.names:
                 if name not in survey.schema.names:
@@ -141,6 +145,16 @@ class _Comparison:
         self._table, self._fit, self._stored = table, table.fit(), RowStream(table, table.columns)
         self._sparse = {field.name: part.name for part in self._fit.sparse for field in part.fields(part.name)}
         self._rows = self._source_rows = self._rejected = 0
+        self._index = RowStore(table.output, table.name).index if reading.by_id else None
+        self.span = range(table.entry.rows)
+        """When rows are known by their ids: those that the current source is to have."""
+
+    def _kept(self, data: pa.RecordBatch) -> np.ndarray:
+        """Those of the source's next good rows that the table is meant to have."""
+        if self._index is None:
+            return self._skipped.kept(self._source_rows, len(data))
+        rows = self._index.find(plain_array(data.column(self._table.entry.id)))
+        return np.flatnonzero((rows >= self.span.start) & (rows < self.span.stop))
 
     def add(self, run: RunInput, source: Source[Any], piece: Piece[Any]) -> None:
         spec, entry, first = run.spec, self._table.entry, 0
@@ -151,7 +165,7 @@ class _Comparison:
                 rows, rejected = parser.parse(batch.data, batch.problems)
                 assert rows.packed is not None
                 places = np.delete(np.arange(len(batch.data)), [problem.row for problem in rejected])
-                kept = self._skipped.kept(self._source_rows, len(places))
+                kept = self._kept(rows.data)
                 self._source_rows += len(places)
                 if self._rows + len(kept) > entry.rows:
                     raise DataError(f"the source has more rows than the output's {entry.rows:,}{self._removed}.")
@@ -193,7 +207,7 @@ class _Comparison:
 
     def finish(self) -> None:
         entry = self._table.entry
-        if self._rows != entry.rows:
+        if self._rows != entry.rows or self._source_rows > entry.rows + self._skipped.count:
             raise DataError(
                 f"the source has {self._source_rows:,} rows, but the output has {entry.rows:,}{self._removed}."
             )

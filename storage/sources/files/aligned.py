@@ -84,7 +84,8 @@ class AlignedFiles:
     def read_ids(self) -> tuple[pa.ChunkedArray, str | None]:
         """The id files by themselves: their values, and the header of a text file unless it is the id column's name."""
         name, found = self._files["id"]
-        options = _side_options(found[0].path, self._options).replace(skip_rows=self._options.skip_rows)
+        options = _side_options(found[0].path, self._options)
+        options = options.replace(skip_rows=self._options.skip_rows, input_format=self._options.input_format)
         try:
             column, side = self._survey("id", name, found, options)
         except HeaderError as error:
@@ -119,7 +120,7 @@ class AlignedFiles:
             keys = {"id": column} if role == "id" else {"label": column}
             return survey(found, given, Roles(keys.get("id"), keys.get("label"), exact=("*",), stored=stored))
 
-        is_csv = {named_format(file.path) for file in found} == {"csv"}
+        is_csv = {options.input_format or named_format(file.path) for file in found} == {"csv"}
         side = survey_with(column := "f0" if options.no_header and is_csv else name)
         names = side.schema.names
         if column == "f0" and len(names) > 1:

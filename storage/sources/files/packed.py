@@ -25,13 +25,21 @@ class PackedFiles:
         self._by_path = {file.path: (name, file) for name, source in runs.items() for file in source.fragments}
 
     def forget_changed(self, found: list[InputFile]) -> list[str]:
-        """Count the files that have changed as never packed. Returns the runs that packed them last."""
+        """Count the files whose content has changed as never packed. Returns the runs that packed them last.
+
+        A file that was only touched must not supersede later rows. A large one's fingerprint cannot tell that from a
+        small change, so it is left for `new_files` to refuse.
+        """
         changed = []
         for file in found:
             run, packed = self._by_path.get(file.path, ("", file))
-            if (packed.size, packed.version) != (file.size, file.version):
+            if (packed.size, packed.version) == (file.size, file.version):
+                continue
+            if packed.size != file.size or packed.details.fingerprint != _fingerprint(file):
                 del self._by_path[file.path]
                 changed.append(run)
+            elif file.size <= 3 * _SAMPLE_BYTES:
+                self._by_path[file.path] = run, file
         return list(dict.fromkeys(changed))
 
     def new_files(self, found: list[InputFile], requested: InputOptions, roles: Roles) -> list[InputFile]:
@@ -39,10 +47,7 @@ class PackedFiles:
         for file in found:
             run, packed = self._by_path.get(file.path, (None, file))
             if (packed.size, packed.version) != (file.size, file.version):
-                raise DataError(
-                    f"{file.path} has changed since it was packed. {_how_to_replace(run)} "
-                    "To update them by id, pass --upsert."
-                )
+                raise DataError(f"{file.path} has changed since it was packed. {_how_to_replace(run)}")
         new = [file for file in found if file.path not in self._by_path]
         if found and not new:
             runs = list(dict.fromkeys(self._by_path[file.path][0] for file in found))

@@ -17,7 +17,18 @@ from featpack.storage.job import commit
 from featpack.storage.tools.describe import describe
 from featpack.storage.tools.verify import verify
 from support.data import ROOT, normal
-from support.editing import FORMATS, HERE, add, assert_whole, contents, files_with, ids_of, runs_of, three_days
+from support.editing import (
+    FORMATS,
+    HERE,
+    add,
+    assert_whole,
+    contents,
+    files_with,
+    ids_of,
+    rows_with,
+    runs_of,
+    three_days,
+)
 from support.jobs import command
 from support.operations import before_call, day, featpack, interrupt, snapshot
 
@@ -129,6 +140,9 @@ def test_statistics_say_that_they_still_count_deleted_rows(out, tmp_path, capsys
     add(out, "d4", day(4, 40, 400))
     described = describe(Output(out))
     assert described["removed_rows"] == 2 and any("still count 2 " in text for text in described["warnings"])
+    table = Output(out).table()
+    assert table.class_means().schema.metadata == {b"featpack.removed_rows": b"2"}
+    assert b"featpack_removed_rows" in table.output.read(table.entry.statistics_pb)
     refit = featpack("fit", "--statistics", out, "--output", tmp_path / "refit", "--workers", 1)
     assert any("still count 2 " in text for text in refit["warnings"])
     delete(out, runs=["d1", "d2"], **HERE)
@@ -174,14 +188,72 @@ def test_reruns_and_backfills_bring_no_deleted_row_back_unasked(tmp_path):
     delete(out, ids=[105], **HERE)
     for rerun in config, config.replace(overwrite=True), config.replace(append=True, run_name=None):
         assert run(rerun).rows == 39
-    with pytest.raises(DataError, match=r"rows were deleted from the run d1.* such as 105.*--restore-deleted"):
+    with pytest.raises(DataError, match=r"input of the run d1 again.* such as 105.*--restore-deleted"):
         add(out, "d1", day(2, 40, 100))
-    with pytest.raises(DataError, match="rows were deleted from the run d1"):
+    with pytest.raises(DataError, match="input of the run d1 again"):
         add(out, "d1", day(2, 40, 100), run_name="other", upsert=True)
     add(out, "d1", first.take([row for row in range(40) if row != 5]))
     delete(out, ids=[106], **HERE)
     add(out, "d1", first, restore_deleted=True)
     assert ids_of(out) == list(range(100, 140))
+
+
+@pytest.mark.parametrize("what", [{"ids": [105]}, {"runs": "fix"}])
+def test_an_older_version_of_a_deleted_row_does_not_return(out, tmp_path, what):
+    add(out, "fix", rows_with([105, 900], 7), upsert=True)
+    delete(out, **what, **HERE)
+    for options in {}, {"upsert": True, "run_name": None}:
+        with pytest.raises(DataError, match=r"input of the run d1 again.* such as 105"):
+            add(out, "d1", day(8, 40, 100), **options)
+    assert 105 not in ids_of(out)
+
+
+def test_the_first_job_stays_refused_after_a_backfill_from_an_erased_copy(out, tmp_path):
+    delete(out, ids=[100], **HERE)
+    add(out, "erased", day(1, 40, 100)[1:], run_name="d1")
+    with pytest.raises(DataError, match="such as 100"):
+        add(out, "d1", day(1, 40, 100))
+
+
+def test_a_dropped_run_returns_neither_with_its_touched_file_nor_with_another_run_s_flag(out, tmp_path):
+    delete(out, runs="d1", **HERE)
+    with pytest.raises(DataError, match="input of the run d1 again"):
+        add(out, "d1", day(1, 40, 100))
+    pq.write_table(day(4, 40, 400), tmp_path / "in/d4.parquet")
+    run(Config(input=tmp_path / "in", output=out, upsert=True, restore_deleted=True, **HERE))
+    assert min(ids_of(out)) == 200 and len(ids_of(out)) == 120
+    add(out, "d1", day(9, 5, 0))
+    assert ids_of(out)[:6] == [0, 1, 2, 3, 4, 200]
+
+
+def test_an_overwrite_with_input_that_held_deleted_rows_must_ask_for_them(out, tmp_path):
+    delete(out, ids=[100], **HERE)
+    shutil.copy(tmp_path / "in/d1.parquet", tmp_path / "copy.parquet")
+    for source in "in", "copy.parquet":
+        with pytest.raises(DataError, match="--overwrite: packing the input of the run d1 again"):
+            run(Config(input=tmp_path / source, output=out, overwrite=True, **HERE))
+    assert run(Config(input=tmp_path / "in/d2.parquet", output=out, overwrite=True, **HERE)).rows == 40
+
+
+def test_floats_that_may_have_been_rounded_are_no_ids(tmp_path):
+    pack({"id": [2**60, 2**60 + 3, 1], "a": [0.5, 1, 2]}, tmp_path, id="id")
+    with pytest.raises(DataError, match="may have been rounded"):
+        delete(tmp_path, ids=np.array([2**60 + 3, np.nan]))
+    assert (
+        delete(tmp_path, ids=np.array([1, np.nan]), dry_run=True).removed_rows
+        == delete(tmp_path, ids=1, dry_run=True).removed_rows
+        == 1
+    )
+
+
+def test_verify_accepts_a_source_that_has_erased_each_version_of_a_row(out, tmp_path):
+    add(out, "fix", fixed := rows_with([100, 101], 7), upsert=True)
+    delete(out, ids=[100], **HERE)
+    pq.write_table(day(1, 40, 100)[1:], tmp_path / "in/d1.parquet")
+    pq.write_table(fixed[1:], tmp_path / "in/fix.parquet")
+    assert_whole(out)
+    pq.write_table(pa.concat_tables([fixed[1:], day(5, 3)]), tmp_path / "in/fix.parquet")
+    assert verify(Output(out), source=[])
 
 
 def test_verify_accepts_a_source_that_has_erased_the_rows_too_and_no_other(out, tmp_path):
@@ -211,6 +283,7 @@ def test_a_table_can_lose_all_its_rows_and_gain_others(out):
         ("ids.csv", "when,user\n1,007\n2,x y\n", ["--id", "user"]),
         ("ids.csv", "x y\n007\n", ["--no-header"]),
         ("ids.csv", "To erase\nid,why\n007,asked\nx y,asked\n", ["--skip-rows", 1]),
+        ("ids", "007\nx y\n", ["--input-format", "csv", "--no-header"]),
         ("ids.jsonl", '{"id": "007"}\n{"id": "x y"}\n', []),
     ],
 )

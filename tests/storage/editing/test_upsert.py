@@ -1,3 +1,5 @@
+import os
+
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
@@ -92,6 +94,13 @@ def test_a_file_that_is_written_again_is_upserted_again(out):
         and "featpack delete"
         in Output(out).table().read_quality(Output(out).table().entry.runs[-1]).warnings[-1].message
     )
+
+
+def test_a_file_that_was_only_touched_does_not_undo_later_upserts(out, tmp_path):
+    add(out, "fix", fixed := rows_with([100], 7), upsert=True)
+    os.utime(tmp_path / "in/d1.parquet", (0, 0))
+    run(Config(input=tmp_path / "in", output=out, upsert=True, **HERE))
+    assert_latest(out, fixed)
 
 
 def test_appended_corrections_are_cured_by_upserting_their_run(out):
