@@ -128,6 +128,18 @@ def test_version_2_decodes_and_encodes_as_it_did(tmp_path):
     assert run_fit(Config(statistics=folder, output=tmp_path / "refit")).tables["default"].fit_id == fit.fit_id
 
 
+def test_version_2_keeps_its_removed_rows_and_dropped_runs(tmp_path):
+    fixture = shutil.copytree(FIXTURE.with_name("format-2-edited"), tmp_path / "fixture")
+    folder, expected = fixture / "output", np.load(fixture / "expected.npz")
+    entry = Output(folder).table().entry
+    assert RowStore(folder).take(["id"])["id"].to_pylist() == expected["id"].tolist() == [0, 3, 8, 9, 1, 10]
+    assert same_bits(strangers_decoder(folder, "default"), expected["x"])
+    assert [(run.name, run.rows) for run in entry.history()] == [("first", 2), ("second", 0), ("third", 2), ("fix", 2)]
+    assert verify(Output(folder), source=[str(fixture / "*.parquet")]) == []
+    run(Config(input=fixture / "second.parquet", output=folder, append=True, run_name="second", restore_deleted=True))
+    assert RowStore(folder).take(["id"])["id"].to_pylist() == [0, 3, 4, 5, 6, 7, 8, 9, 1, 10]
+
+
 def test_the_page_is_enough_to_read_a_vocabulary():
     folder = FIXTURE.with_name("format-2") / "output"
     path = folder / json.loads((folder / "manifest.json").read_text())["tables"]["default"]["fit"]
