@@ -50,7 +50,8 @@ class RequestEncoder:
         for name, spec in self._specs.items():
             store, column, options = lookup_parts(name, spec, inputs is None)
             vocabulary, kind = fit.vocabularies.get(column), store._rows.schema.field(store._rows.id_column).type
-            is_list = bool(options.ragged or options.length or (vocabulary and vocabulary.column.is_list))
+            holds_lists = vocabulary.column.is_list if vocabulary else column in fit.list_columns
+            is_list = bool(options.ragged or options.length or holds_lists)
             self._id_columns[name] = _IdColumn(column, is_list, kind)
             add_keys(keys, self._lookup(name, pa.list_(kind) if is_list else kind))  # This builds the id index too.
 

@@ -120,7 +120,7 @@ def _input_warnings(plan: Plan) -> Iterator[str]:
     for table in Output(plan.output).tables():
         for run in (run for run in table.entry.runs if run.plan == plan.folder.plan):
             found = table.read_quality(run).warnings
-            yield from (each.message for each in found if each.kind in ("input", "rejected", "replaced"))
+            yield from (each.message for each in found if each.kind in ("input", "padding", "rejected", "replaced"))
 
 
 def _stage(folder: JobFolder, setup: TableSetup, data: Any) -> SourceMaker:

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from ...quantization.errors import ConfigError, FeatpackError, did_you_mean
 from ...quantization.statistics.table import Statistics
-from ..base.columns import check_contents
+from ..base.columns import check_contents, is_vector
 from ..errors import FitMismatchError, ManifestError, ShardError
 from ..filesystems import files
 from ..sources.options import InputOptions, Patterns
@@ -184,6 +184,7 @@ class OutputTable:
         fit = self.output.load(Fit.from_files, self.entry.fit, fit_arrays_path(self.entry.fit))
         if (fit.fit_id, fit.codec.bytes_per_row) != (self.entry.fit_id, self.entry.bytes_per_row):
             raise ManifestError(f"{self.output.path(self.entry.fit)} is not the fit that the manifest names. {_REPAIR}")
+        fit.list_columns = frozenset(field.name for field in self.entry.shard_schema if is_vector(field.type))
         if not fit.has_marginals:
             fit.recover_marginals = partial(recover_marginals, self, fit.profiles[0] if fit.profiles else None)
         return fit

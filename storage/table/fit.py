@@ -50,6 +50,8 @@ class Fit:
     """Reads the marginals from the fit's output, if the fit was saved without them."""
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     """The `Vocabulary` of each categorical column, by name."""
+    list_columns: frozenset[str] = frozenset()
+    """The passed-through columns that hold lists, if the fit was loaded from an output. A null does not show it."""
 
     def __post_init__(self) -> None:
         self.means = checked_array("means", self.means, np.float32, self.codec.width)

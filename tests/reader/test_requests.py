@@ -89,3 +89,14 @@ def test_a_fit_without_dense_features_encodes_a_row_of_no_bytes_for_each(tmp_pat
     for request in (table, table.to_pandas(), table.to_pydict(), table.to_pylist()):
         assert fit.encode(request).shape == (3, 0)
     assert fit.encode(table.to_pylist()[0]).shape == (1, 0) and fit.encode([]).shape == (0, 0)
+
+
+def test_a_null_list_of_ids_is_an_empty_one(tmp_path):
+    pack({"id": [1, 2], "w": [0.5, 1.5]}, tmp_path / "items", id="id")
+    pack({"a": [0.5, 1.5], "history": [[1, 2], None]}, tmp_path / "clicks")
+    encode = RequestEncoder(load_fit(tmp_path / "clicks"), {"past": (FeatureStore(tmp_path / "items"), "history")})
+    assert (
+        encode({"a": 0.5, "history": None})["past"].shape
+        == encode({"a": 0.5, "history": []})["past"].shape
+        == (1, 0, 1)
+    )
