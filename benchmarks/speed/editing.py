@@ -15,7 +15,7 @@ from .measure import PYTHON, Cost, Figure, run_once
 from .outputs import stored
 
 SHARDS, DELETED, HIT_SHARDS = 1000, 100, (10, 500, 990)
-EDITED, IDS = FOLDER / "edited", FOLDER / "deleted-ids.npy"
+EDITED, IDS = FOLDER / "editing/output", FOLDER / "deleted-ids.npy"
 
 
 def _cost(table: Path, command: list[str]) -> Cost:
