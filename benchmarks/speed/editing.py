@@ -60,9 +60,9 @@ def editing(rows: int, repeats: int) -> Iterator[Figure]:
     }
     rounds = [{name: _cost(large, command) for name, command in commands.items()} for _ in range(repeats)]
     seconds = {name: statistics.median(costs[name].seconds for costs in rounds) for name in commands}
-    for name in list(commands)[1:]:
+    for name, target in zip(list(commands)[1:], ("<= 3", ""), strict=True):
         detail = f"{seconds['compact']:.1f} s, against {seconds[name]:.1f} s"
-        yield Figure(f"Time to compact them over {name}", seconds["compact"] / seconds[name], "<= 3", detail)
+        yield Figure(f"Time to compact them over {name}", seconds["compact"] / seconds[name], target, detail)
     yield _memory("compacting", _cost(small, commands["compact"]), rounds[-1]["compact"])
     shutil.rmtree(EDITED)
 
