@@ -20,6 +20,7 @@ from featpack.storage.sources.tables.source import TableSource
 from support.jobs import command, pack
 from support.tables import FORMATS, Delta, Lance, day
 
+pytestmark = pytest.mark.slow
 FLAGS = ("--id", "id", "--bits", "4", "--workers", "2")
 
 

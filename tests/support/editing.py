@@ -4,13 +4,14 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from featpack.pipeline import Config, run
 from featpack.storage import Output, RowStore
 from featpack.storage.tools.verify import verify
 from support.operations import day
 
-FORMATS = ["arrow", "parquet", "tfrecord", "tfrecord-gzip"]
+FORMATS = ["arrow", *(pytest.param(name, marks=pytest.mark.slow) for name in ("parquet", "tfrecord", "tfrecord-gzip"))]
 HERE = {"workers": 1}
 
 

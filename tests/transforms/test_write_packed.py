@@ -18,6 +18,7 @@ from featpack.transforms import FitQuantizer, Quantize, WritePacked, write_packe
 from support import jobs
 from support.operations import day, save, snapshot
 
+pytestmark = pytest.mark.slow
 OPTIONS = {"id": "id", "label": "label", "bits": 4}
 TABLE, _ = jobs.mixed_table()
 

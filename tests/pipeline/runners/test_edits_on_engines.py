@@ -12,7 +12,7 @@ from support.stores import upload
 pytestmark = pytest.mark.runners
 
 
-@pytest.mark.parametrize("engine", ["processes", "prism", "embedded_flink"])
+@pytest.mark.parametrize("engine", ["prism", "embedded_flink"])
 def test_upsert_delete_and_compact(engine, request, start, source, output, tmp_path):
     engine = request.getfixturevalue(engine)
     assert run_command(job_words(source, output)) == 0

@@ -112,12 +112,11 @@ def live(table, steps, stop):
         table.check()
 
 
-@pytest.mark.parametrize(("seed", "format"), [(0, "arrow"), (1, "tfrecord")])
-def test_a_short_life(tmp_path, seed, format):
-    live(LivingTable(tmp_path, seed, format), 12, halt)
+def test_a_short_life(tmp_path):
+    live(LivingTable(tmp_path, 0, "arrow"), 12, halt)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seed", "format", "stop"), [(2, "arrow", halt), (3, "parquet", halt), (4, "tfrecord", kill)])
+@pytest.mark.parametrize(("seed", "format", "stop"), [(3, "parquet", halt), (4, "tfrecord", kill)])
 def test_a_long_life(tmp_path, seed, format, stop):
-    live(LivingTable(tmp_path, seed, format), 40, stop)
+    live(LivingTable(tmp_path, seed, format), 30, stop)

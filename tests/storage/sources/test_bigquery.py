@@ -21,6 +21,7 @@ from support.data import normal, vectors, write_shards
 from support.inputs import SPARK_VECTOR, read
 from support.jobs import command, pack
 
+pytestmark = pytest.mark.slow
 NAME = "shop-prod.features.users"
 NOW = datetime.now(UTC)
 EARLIER, LATER = NOW - timedelta(hours=2), NOW - timedelta(hours=1)

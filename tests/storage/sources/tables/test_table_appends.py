@@ -13,6 +13,8 @@ from featpack.quantization import ConfigError, DataError
 from featpack.storage.sources import InputOptions, Roles, load_source, open_source
 from support.tables import FORMATS, Delta, Iceberg, Lance, day
 
+pytestmark = pytest.mark.slow
+
 
 class Packed:
     """The runs of an output, and the ids that each has."""

@@ -14,6 +14,8 @@ from support.inputs import read
 from support.jobs import command
 from support.tables import FORMATS, Delta, Iceberg, Lance, day
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=FORMATS)
 def table(request, tmp_path_factory):

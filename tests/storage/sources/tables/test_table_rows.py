@@ -20,6 +20,7 @@ from featpack.storage.sources.tables import data_files
 from support.inputs import SPARK_VECTOR, read
 from support.tables import FORMATS, Delta, Iceberg, Lance, by_id, day
 
+pytestmark = pytest.mark.slow
 FILTERS = [
     "day = 2",
     "day IN (1, 3) AND country = 'jp'",
