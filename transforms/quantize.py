@@ -21,10 +21,10 @@ from ..storage.categories.counts import MAX_HELD_BYTES
 from ..storage.sources import Batch, InputOptions, Roles
 from ..storage.sources.chunks.rows import is_untyped
 from ..storage.sources.chunks.source import AllRows
-from ..storage.sources.chunks.untyped import joint_schema, vector_features, with_absent_keys, with_missing_vectors
+from ..storage.sources.chunks.untyped import joint_schema, vector_features, with_absent_keys
 from ..storage.sources.in_memory import conform_batch
 from ..storage.sources.matrices import Shape, matrix_item, shapes_of, usual_shape, with_shapes
-from ..storage.sources.reshape import Conformer
+from ..storage.sources.reshape import Conformer, with_missing_vectors
 from ..storage.table.packing import RowParser, ShardColumns, TableCollector, fit_table
 from ..storage.table.roles import ColumnRoles, TableSpec, UnknownWidthError, resolve
 from .parts import MergeParts, bucketed_parts

@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from ...quantization.errors import FeatpackError
 from ..base.records import encode_schema
 from ..filesystems import files
 from ..job.folder import JobFile, JobFolder, Receipt, new_attempt, read_plain_file, removed, write_plain_file
@@ -65,9 +64,7 @@ def _open_context(plan: Plan, receipts: Sequence[str]) -> EditContext:
         ids = _read_ids(folder.path(folder.ids)) if plan.edit.listed_ids else None
     except FileNotFoundError as error:
         raise removed(error) from None
-    finished = sorted(map(Receipt.model_validate_json, receipts), key=lambda receipt: receipt.unit)
-    if [receipt.unit for receipt in finished] != list(range(len(plan.units))):
-        raise FeatpackError(f"the runner gave {len(finished)} results for {len(plan.units)} units of work.")
+    finished = plan.in_unit_order(map(Receipt.model_validate_json, receipts))
     new_runs = {
         table.name: _new_run(plan, index, [each.shard for each in finished if plan.units[each.unit].table == index])
         for index, table in enumerate(plan.tables)

@@ -38,7 +38,7 @@ class _Base(Output):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan.output)
         self._job = plan.job
-        if files.checksum(self.content) != plan.base:
+        if not plan.starts_from(self.content):
             raise FileNotFoundError(MANIFEST)
 
     def _check(self, relative: str, checksum: str | None) -> None:
@@ -71,7 +71,7 @@ def commit(plan: Plan, receipts: Sequence[Receipt], parts: Parts, revision: Revi
     folder, swapped = plan.folder, False
     start = folder.read(MANIFEST)
     # An edit comes without its revision only if it is known to be committed, perhaps with nothing to change.
-    if (None if start is None else files.checksum(start)) == plan.base and (revision or not plan.edit):
+    if plan.starts_from(start) and (revision or not plan.edit):
         if before := _parse(start):  # Its job may have been killed just after its commit.
             remove_scratch(plan.output, before)
         try:
@@ -99,8 +99,7 @@ def is_committed(plan: Plan) -> bool:
 
 def is_overtaken(plan: Plan) -> bool:
     """Whether the manifest is no longer the one that the job started from."""
-    content = plan.folder.read(MANIFEST)
-    return (None if content is None else files.checksum(content)) != plan.base
+    return not plan.starts_from(plan.folder.read(MANIFEST))
 
 
 def overtaken(plan: Plan) -> FeatpackError:
@@ -145,9 +144,7 @@ def _swap(folder: JobFolder, start: bytes | None, manifest: Manifest) -> bool:
 def _manifest(
     plan: Plan, before: Manifest | None, receipts: Sequence[Receipt], parts: Parts, revision: Revision | None
 ) -> Manifest:
-    folder, receipts = plan.folder, sorted(receipts, key=lambda receipt: receipt.unit)
-    if plan.pack and [receipt.unit for receipt in receipts] != list(range(len(plan.units))):
-        raise FeatpackError(f"the runner gave {len(receipts)} results for {len(plan.units)} units of work.")
+    folder, receipts = plan.folder, plan.in_unit_order(receipts)
     base = _Base(plan) if plan.append and before else None
     tables, checksums = (dict(base.manifest.tables), dict(base.manifest.checksums)) if base else ({}, {})
     for index, table in enumerate(plan.tables):

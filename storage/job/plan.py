@@ -1,13 +1,14 @@
 """The plan that pins a job's input and divides it into units of work."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
 from pydantic import Field
 
 from ...quantization.base.options import FitOptions, Stored
+from ...quantization.errors import FeatpackError
 from ..base.records import Record, SparingRecord
 from ..filesystems import files
 from ..output.gates import Limits
@@ -15,7 +16,7 @@ from ..output.quality import Baseline
 from ..output.run_input import RunInput
 from ..sources import Piece, Source
 from .edit import Edit
-from .folder import JobFolder
+from .folder import JobFolder, Receipt
 
 Span = tuple[int, int, int, int, int | None]
 """A piece as the plan stores it: the index of its fragment, then start, stop, weight and rows."""
@@ -99,6 +100,17 @@ class Plan(SparingRecord):
     def folder(self) -> JobFolder:
         """Where the job keeps its files."""
         return JobFolder(self.output, self.job)
+
+    def starts_from(self, manifest: bytes | None) -> bool:
+        """Whether this is the content of the manifest that the job was planned on. None stands for no manifest."""
+        return (None if manifest is None else files.checksum(manifest)) == self.base
+
+    def in_unit_order(self, receipts: Iterable[Receipt]) -> list[Receipt]:
+        """Raises `FeatpackError` unless a job that packs has one receipt for each unit."""
+        ordered = sorted(receipts, key=lambda receipt: receipt.unit)
+        if self.pack and [receipt.unit for receipt in ordered] != list(range(len(self.units))):
+            raise FeatpackError(f"the runner gave {len(ordered)} results for {len(self.units)} units of work.")
+        return ordered
 
     def pieces(self, unit: int) -> Iterator[Piece[Any]]:
         """The pieces that a unit reads, in order."""

@@ -1,6 +1,6 @@
 """From the columns as files store them to those that the job sees: struct fields, dense vectors and bfloat16."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -106,6 +106,16 @@ def _cast(array: pa.Array, kind: pa.DataType, exact_integers: bool) -> pa.Array:
     # In files only features go from integers to floats, and they end as float32 anyway.
     is_checked = exact_integers and pa.types.is_integer(array.type) and kind == pa.float64()
     return array.cast(kind, safe=is_checked or not pa.types.is_floating(kind))
+
+
+def with_missing_vectors(batch: pa.RecordBatch, names: Iterable[str]) -> pa.RecordBatch:
+    """The batch with nulls for the empty vectors of these columns, since BigQuery gives a null array as empty."""
+    for name in names:
+        vectors = batch.column(name)
+        if (is_empty := pc.equal(pc.list_value_length(vectors), 0)).true_count:
+            nulled = pc.if_else(is_empty, pa.scalar(None, vectors.type), vectors)
+            batch = batch.set_column(batch.schema.get_field_index(name), batch.schema.field(name), nulled)
+    return batch
 
 
 class Conformer:

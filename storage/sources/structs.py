@@ -1,6 +1,6 @@
 """A struct's fields, under the dotted names by which options and messages know them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
@@ -18,3 +18,8 @@ def nested_fields(name: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataTy
 def with_nested_fields(column: pa.Field) -> list[tuple[str, pa.DataType]]:
     """The column's name and type, and then its `nested_fields`."""
     return [(column.name, column.type), *nested_fields(column.name, column.type)]
+
+
+def holders(names: Iterable[str]) -> list[str]:
+    """The structs that dotted names could be fields of."""
+    return [name[:at] for name in names if "." in name for at, mark in enumerate(name) if mark == "."]

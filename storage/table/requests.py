@@ -15,6 +15,7 @@ from ..base.columns import plain_array
 from ..categories.column import Categorical
 from ..categories.vocabulary import values_array
 from ..sources.matrices import other_shape, shape_of
+from ..sources.structs import holders
 
 
 def request_batch(data: Any, layout: Layout) -> pa.RecordBatch:
@@ -57,8 +58,8 @@ def request_categories(data: Any, wanted: Sequence[Categorical]) -> dict[str, pa
     names, columns = _columns(data)
     by_text, counts, arrays = {str(name): name for name in names}, Counter(map(str, names)), {}
     for column in wanted:
-        holders = [column.name, *(column.name[:at] for at, mark in enumerate(column.name) if mark == ".")]
-        if (holder := next(filter(by_text.__contains__, holders), None)) is None:
+        enclosing = [column.name, *holders([column.name])]
+        if (holder := next(filter(by_text.__contains__, enclosing), None)) is None:
             if column.is_label:
                 continue
             raise absent_column(column.name, counts.keys() - {each.name for each in wanted})

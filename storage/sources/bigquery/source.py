@@ -12,7 +12,6 @@ from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pydantic import Field
 
 from ....quantization.errors import ConfigError, DataError, listing
@@ -21,7 +20,7 @@ from ...base.records import Record, decode_schema, encode_schema
 from ...filesystems import files
 from ..options import InputOptions, Roles
 from ..peeking import survey_by_peeking
-from ..reshape import Conformer, logical_schema
+from ..reshape import Conformer, logical_schema, with_missing_vectors
 from ..sizes import MAX_BATCH_BYTES, bounded
 from ..source import Batch, Piece, Source, Survey
 from ..structs import with_nested_fields
@@ -133,7 +132,7 @@ class BigQuerySource(Source[PinnedTable]):
 
     def read(self, piece: Streams, schema: pa.Schema, batch_rows: int) -> Generator[Batch, None, None]:
         assert self.reading is not None
-        session, vectors = self.reading.session, set(self.reading.vectors)
+        session, vectors = self.reading.session, set(self.reading.vectors).intersection(schema.names)
         held = {name for field in decode_schema(self.reading.columns) for name, _ in with_nested_fields(field)}
         if absent := set(schema.names) - held:  # They would be read as nulls.
             raise DataError(f"{self.table.path}: the read session lacks {listing(sorted(absent))}. Name it in --keep.")
@@ -141,7 +140,7 @@ class BigQuerySource(Source[PinnedTable]):
         for stream in session.streams[piece.start : piece.stop]:
             with closing(_client().read_stream(self.table, session, stream)) as batches:
                 for batch in map(conform, bounded(_rebatched(batches, batch_rows))):
-                    yield replace(batch, data=_with_missing_vectors(batch.data, vectors))
+                    yield replace(batch, data=with_missing_vectors(batch.data, vectors))
 
     def row_location(self, piece: Streams, row: int) -> str:
         return f"{self.table.path}, row {row} from the start of stream {piece.start} (counting from 0)"
@@ -220,13 +219,3 @@ def _rebatched(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[Batch]:
         count, size = count + len(batch), size + batch.get_total_buffer_size()
     if held:
         yield from Batch(pa.concat_batches(held)).slices(rows)
-
-
-def _with_missing_vectors(batch: pa.RecordBatch, vectors: set[str]) -> pa.RecordBatch:
-    """The batch with nulls for the empty lists in the columns `vectors`."""
-    for index, field in enumerate(batch.schema):
-        if field.name in vectors:
-            lists = batch.column(index)
-            if (is_empty := pc.equal(pc.list_value_length(lists), 0)).true_count:
-                batch = batch.set_column(index, field, pc.if_else(is_empty, pa.scalar(None, field.type), lists))
-    return batch

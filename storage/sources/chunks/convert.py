@@ -20,11 +20,10 @@ from ..options import MATRIX, InputOptions
 from ..reshape import Conformer
 from ..source import Batch
 from ..unify import check_distinct, simple_type
-from .rows import Ignores, cells_array, cells_shape, copy_row, row_fields, rows_batch
+from .rows import ARROW_ERRORS, Ignores, cells_array, cells_shape, copy_row, row_fields, rows_batch
 
 _SLICE_BYTES = 2**24
 _PROBED_ROWS = 64
-_ARROW_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
 @dataclass
@@ -118,7 +117,7 @@ def _frame_table(frame: Any, ignores: Ignores) -> pa.Table:
     if "Object" not in dtypes:
         try:
             return pa.table(frame)
-        except _ARROW_ERRORS:
+        except ARROW_ERRORS:
             if "object" not in dtypes:
                 raise
     names = list(frame.columns)
@@ -144,7 +143,7 @@ def _arrow_table(path: str, data: Any, ignores: Ignores) -> pa.Table:
         table = data if isinstance(data, pa.Table) else _frame_table(data, ignores)
     except FeatpackError:
         raise
-    except _ARROW_ERRORS as error:
+    except ARROW_ERRORS as error:
         detail = "; ".join(map(str, error.args))
         raise DataError(
             f"{path}, a {type(data).__name__}, is not a table that Arrow can hold ({detail}). "
@@ -192,7 +191,7 @@ def _sliceable(name: str, values: Any, ignores: Ignores) -> tuple[Any, Shape]:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values, ()
     if str(getattr(values, "dtype", "")).lower() != "object":
-        with suppress(*_ARROW_ERRORS):
+        with suppress(*ARROW_ERRORS):
             if hasattr(values, "__arrow_c_stream__"):
                 return pa.chunked_array(values), ()
             if hasattr(values, "__arrow_array__"):
@@ -221,7 +220,7 @@ def _column_array(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
         if not (width := math.prod(array.shape[1:])):
             raise ValueError("its rows are empty")
         return pa.FixedSizeListArray.from_arrays(flat, width)
-    except (*_ARROW_ERRORS, RuntimeError) as error:
+    except (*ARROW_ERRORS, RuntimeError) as error:
         raise DataError(f"the column {name!r} cannot be read as an array: {error}") from None
 
 

@@ -27,7 +27,7 @@ _SCALARS = frozenset({type(None), bool, int, float, str, bytes, Decimal, date, d
 # Python's decimals have no type, so they get that of BigQuery's NUMERIC wherever they fit it.
 _NUMERIC = pa.decimal128(38, 9)
 _PANDAS_NULLS = ("NAType", "NaTType")
-_ARROW_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
+ARROW_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 Ignores = Callable[[str], bool]
 """Whether a column is dropped, so that its values need not have one type."""
@@ -135,7 +135,7 @@ def cells_array(name: str, cells: list[Any], ignores: Ignores, *, are_numbered: 
     """A column from its cells, which have been through `copy_row`. If they `are_numbered`, a message names the row."""
     try:
         array = _inferred(cells)
-    except _ARROW_ERRORS as error:
+    except ARROW_ERRORS as error:
         if ignores(name):
             return pa.nulls(len(cells))
         raise DataError(
@@ -169,7 +169,7 @@ def _inferred(cells: list[Any]) -> pa.Array:
         if len({cell.tzinfo is None for cell in cells if isinstance(cell, datetime)}) > 1:
             raise TypeError("times with a zone and without")
     is_unsigned = types - {type(None)} == {int} and max(filter(None, cells), default=0) >= 2**63
-    with suppress(*_ARROW_ERRORS):
+    with suppress(*ARROW_ERRORS):
         return pa.array(cells, pa.uint64() if is_unsigned else None)
     return pa.array(cells, from_pandas=True)  # pandas writes NaN for a missing string or list.
 

@@ -17,12 +17,13 @@ from ..files.format import row_place
 from ..files.pandas_index import absent_index, is_unnamed
 from ..options import InputOptions, Roles
 from ..peeking import PEEK_ROWS, peeked_schema
-from ..reshape import Conformer
+from ..reshape import Conformer, with_missing_vectors
 from ..sizes import bounded
 from ..source import Batch, Piece, Source, Survey
+from ..structs import holders
 from ..unify import absence_notes, unify
 from .rows import is_untyped
-from .untyped import holders, joint_schema, vector_features, with_missing_vectors
+from .untyped import joint_schema, vector_features
 
 _PEEK_BATCHES = 64
 

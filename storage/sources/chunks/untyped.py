@@ -1,14 +1,14 @@
 """Batches whose types were inferred from rows, made to agree however the rows were divided."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ...base.columns import is_fractional, is_numeric, is_vector
 from ..matrices import shapes_of, with_shapes
 from ..options import Patterns, Roles
 from ..source import AnyFragment
+from ..structs import holders
 from ..unify import unify
 from .rows import KeyPath, key_order, widest_keys
 
@@ -55,11 +55,6 @@ def without_null_holders(schema: pa.Schema) -> pa.Schema:
     return pa.schema(field for field in schema if not (field.name in structs and pa.types.is_null(field.type)))
 
 
-def holders(names: Iterable[str]) -> list[str]:
-    """The structs that dotted names could be fields of."""
-    return [name[:at] for name in names if "." in name for at, mark in enumerate(name) if mark == "."]
-
-
 def with_sparse_types(schema: pa.Schema, roles: Roles) -> pa.Schema:
     """The schema with types for the sparse features that have no entry in its rows."""
     types = dict(zip(schema.names, schema.types, strict=True))
@@ -98,13 +93,3 @@ def vector_features(schema: pa.Schema, roles: Roles) -> list[str]:
         if is_vector(field.type) and is_numeric(field.type)
         if roles.names_feature(field.name) or (roles.allows_feature(field.name) and is_fractional(field.type))
     ]
-
-
-def with_missing_vectors(batch: pa.RecordBatch, names: Iterable[str]) -> pa.RecordBatch:
-    """The batch with nulls for the empty vectors of these columns, since BigQuery gives a null array as empty."""
-    for name in names:
-        vectors = batch.column(name)
-        if (is_empty := pc.equal(pc.list_value_length(vectors), 0)).true_count:
-            nulled = pc.if_else(is_empty, pa.scalar(None, vectors.type), vectors)
-            batch = batch.set_column(batch.schema.get_field_index(name), batch.schema.field(name), nulled)
-    return batch

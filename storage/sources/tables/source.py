@@ -23,6 +23,7 @@ from ..peeking import survey_by_peeking
 from ..reshape import Conformer
 from ..sizes import bounded
 from ..source import Batch, Piece, Source, Survey
+from ..structs import holders
 from ..unify import simple_type
 from .appending import Comparison, compare
 from .filters import check_filter, enclosed, named_columns
@@ -251,8 +252,8 @@ class TableSource(Source[Part]):
         """Dropping a column and adding another of its name changes every row, but no file that a run has read."""
         then, filtered = run.column_keys, named_columns(run.where or "", run.column_keys)
         for name in (name for name, key in self.column_keys.items() if then.get(name, key) != key):
-            holders = [name[:at] for at, mark in enumerate(f"{name}.") if mark == "."]
-            if any(each in roles.as_used or roles.stored_type(each) or each in filtered for each in holders):
+            enclosing = [*holders([name]), name]
+            if any(each in roles.as_used or roles.stored_type(each) or each in filtered for each in enclosing):
                 raise DataError(
                     f"--append: the column {name!r} of {self.name} has been replaced by another of that name since "
                     f"the run {run_name} read it at version {run.pin.version}, so the packed rows are out of date. "
