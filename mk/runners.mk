@@ -27,8 +27,9 @@ $(PRISM):
 engines:
 	$(MAKE) --jobs 2 $(FLINK_JOB_SERVER) $(PRISM)
 
+# Two at a time on any machine, since each Flink cluster is several JVMs.
 test-runners: $(READY) engines
-	$(ISOLATED) $(BIN)/pytest -q -m runners $(ARGS)
+	$(ISOLATED) $(BIN)/pytest -q -n 2 --dist loadfile -m runners $(ARGS)
 
 demo-flink: $(READY) $(FLINK_JOB_SERVER)
 	PYTHONPATH=tests $(ISOLATED) $(BIN)/python -m support.runners.flink.demo
