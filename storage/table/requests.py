@@ -24,7 +24,7 @@ def request_batch(data: Any, layout: Layout) -> pa.RecordBatch:
         return pa.record_batch(dict.fromkeys(layout.spans, pa.nulls(0)))
     names, columns = _columns(data)
     features = {column.name: column for column in layout.columns}
-    parents = {name[:at] for name in features if "." in name for at, mark in enumerate(name) if mark == "."}
+    parents = set(holders(features))
     counts = Counter(map(str, names))
     arrays = {}
     for name in (name for name in names if str(name) in features or name in parents):

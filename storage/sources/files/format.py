@@ -14,6 +14,7 @@ from ...base.columns import index_entries
 from ...filesystems import files
 from ..options import InputOptions, Roles
 from ..source import Batch
+from ..structs import holders
 from .input_file import ChangedError, FilePiece, IndexRange, InputFile
 
 _Result = TypeVar("_Result")
@@ -111,8 +112,7 @@ def row_place(row: int) -> str:
 
 def stored_names(columns: Sequence[str], names: Sequence[str]) -> list[str]:
     """Those of a file's top-level `names` that are needed to read `columns`, which may be dotted struct fields."""
-    wanted = set(columns)
-    wanted.update(name[:at] for name in columns if "." in name for at, mark in enumerate(name) if mark == ".")
+    wanted = {*columns, *holders(columns)}
     return [name for name in names if name in wanted]
 
 
