@@ -13,7 +13,7 @@ from .matrices import flatten_matrices, matrix_item, shapes_of, with_shapes
 from .options import MATRIX, InputOptions, Patterns, Roles
 from .source import Batch
 from .spark import densify, is_spark_vector
-from .structs import nested_fields, with_nested_fields
+from .structs import holders, nested_fields, with_nested_fields
 from .text_vectors import as_cells, parse_vectors
 from .unify import check_distinct
 
@@ -71,11 +71,11 @@ def logical_schema(
 def _find(name: str, columns: dict[str, pa.Array]) -> pa.Array | None:
     if name in columns:
         return columns[name]
-    for at in (at for at, mark in enumerate(name) if mark == "."):
-        holder = columns.get(name[:at])
+    for prefix in holders([name]):
+        holder = columns.get(prefix)
         if holder is not None and pa.types.is_struct(plain_type(holder.type)):
             holder = plain_array(holder)
-            found = _find(name[at + 1 :], dict(zip(holder.type.names, holder.flatten(), strict=True)))
+            found = _find(name.removeprefix(f"{prefix}."), dict(zip(holder.type.names, holder.flatten(), strict=True)))
             if found is not None:
                 return found
     return None
