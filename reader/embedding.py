@@ -19,7 +19,8 @@ from ..storage.access.rowstore import check_rows
 from .dequantizer import Dequantizer
 from .forms import Constants
 from .fused import is_eager
-from .store import FeatureStore, _addresses
+from .matrix import load_matrix, row_addresses
+from .store import FeatureStore
 from .threads import in_threads
 
 Mode = Literal["sum", "mean", "max"]
@@ -44,8 +45,10 @@ class _PackedLayer(Constants):
         self.num_embeddings, self.embedding_dim = store.shape
         self.padding_idx = None if padding_idx is None else _checked_padding(padding_idx, len(store))
         self.dtype, self.dequantizer = store.dtype, Dequantizer(store.inputs).to(store.device)
-        loaded = store._matrix
-        self.packed = store._copy_into(_host_table(len(store), store.codec.bytes_per_row)) if loaded is None else loaded
+        matrix = store._matrix
+        if matrix is None:
+            matrix = load_matrix(store._rows, _host_table(len(store), store.codec.bytes_per_row))
+        self.packed = matrix
         self._register()
 
     def _register(self) -> None:
@@ -112,7 +115,7 @@ class _PackedLayer(Constants):
         self.dequantizer._check(packed)
         packed, inputs = packed.contiguous(), self.dequantizer.inputs
         out = aligned_empty((len(rows), inputs.width), np.float32)
-        in_threads(inputs.decode_scattered, _addresses(packed, rows.long().numpy()), out, torch.get_num_threads())
+        in_threads(inputs.decode_scattered, row_addresses(packed, rows.long().numpy()), out, torch.get_num_threads())
         return torch.from_numpy(out)
 
     def extra_repr(self) -> str:

@@ -18,11 +18,11 @@ from ..quantization.kernels.memory import gather_bytes
 from ..storage import Output, RowStore, Vocabulary
 from ..storage.access.rowstore import Duplicates, as_rows, check_rows, shards_digest
 from ..storage.access.shapes import Shapes, passed_through, table_shapes
-from ..storage.base.batches import packed_matrix
 from ..storage.categories.vocabulary import code_array
 from .batches import SparseFeature
 from .dequantizer import Dequantizer
 from .device_gather import fused_gather, is_device_index
+from .matrix import empty_matrix, load_matrix, row_addresses
 from .search import Metric, topk
 from .tensors import Values, column_values, device_and_dtype, on_host, whole_number
 from .threads import in_threads
@@ -115,15 +115,12 @@ class FeatureStore:
         Raises:
             FitMismatchError: The output was replaced by one with another fit. The store is then unchanged.
         """
-        latest = copy.copy(self)
-        latest._rows = self._rows.latest()
-        has_changed = shards_digest(latest._rows.shards) != shards_digest(self._rows.shards)
-        if has_changed and self._matrix is not None:
-            matrix = latest._empty(device=self.device, pin_memory=self.is_pinned())
-            latest._matrix = latest._copy_into(matrix.share_memory_() if self.is_shared() else matrix)
-        else:
-            latest._matrix = self._matrix
-        self.__setstate__((latest._rows, self.dtype, self._fill, self.threads, latest._matrix, self._options))
+        latest, matrix = self._rows.latest(), self._matrix
+        has_changed = shards_digest(latest.shards) != shards_digest(self._rows.shards)
+        if has_changed and matrix is not None:
+            matrix = empty_matrix(latest, device=self.device, pin_memory=self.is_pinned())
+            matrix = load_matrix(latest, matrix.share_memory_() if self.is_shared() else matrix)
+        self.__setstate__((latest, self.dtype, self._fill, self.threads, matrix, self._options))
         return has_changed
 
     def __len__(self) -> int:
@@ -193,7 +190,7 @@ class FeatureStore:
         if (matrix := self._matrix) is None:
             self._rows._gather(rows, out, self.inputs.decode_scattered)
         else:
-            self.inputs.decode_scattered(_addresses(matrix, rows), out)
+            self.inputs.decode_scattered(row_addresses(matrix, rows), out)
 
     def unflatten(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
         """Divide decoded rows into their columns.
@@ -231,7 +228,7 @@ class FeatureStore:
         # A forked worker cannot reach the accelerator's driver, not even to ask about pinning.
         pinned = torch.utils.data.get_worker_info() is None and matrix.is_pinned()
         out = torch.empty((len(flat), matrix.shape[1]), dtype=torch.uint8, device=_CPU, pin_memory=pinned)
-        gather_bytes(_addresses(matrix, flat), matrix.shape[1], out.numpy())
+        gather_bytes(row_addresses(matrix, flat), matrix.shape[1], out.numpy())
         return out.view(*shape, matrix.shape[1])
 
     def prefetch(self, rows: Any, columns: Sequence[str] = ()) -> None:
@@ -436,7 +433,7 @@ class FeatureStore:
         if matrix is not None:
             matrix = matrix.to(device=device, non_blocking=non_blocking)
         elif device is not None:
-            matrix = self._copy_into(self._empty(device=device))
+            matrix = load_matrix(self._rows, empty_matrix(self._rows, device=device))
         return moved._attach(matrix)
 
     def pin_memory_(self) -> Self:
@@ -444,11 +441,15 @@ class FeatureStore:
         if not torch.cuda.is_available():
             warnings.warn("there is no accelerator, so the store is not pinned", stacklevel=2)
             return self
-        return self if self.is_pinned() else self._attach(self._copy_into(self._empty(device=_CPU, pin_memory=True)))
+        if self.is_pinned():
+            return self
+        return self._attach(load_matrix(self._rows, empty_matrix(self._rows, device=_CPU, pin_memory=True)))
 
     def share_memory_(self) -> Self:
         """Load the packed rows into shared memory, which other processes get without a copy. Returns this store."""
-        return self if self.is_shared() else self._attach(self._copy_into(self._empty(device=_CPU).share_memory_()))
+        if self.is_shared():
+            return self
+        return self._attach(load_matrix(self._rows, empty_matrix(self._rows, device=_CPU).share_memory_()))
 
     def is_pinned(self) -> bool:
         """Whether the packed rows are in pinned memory."""
@@ -457,21 +458,3 @@ class FeatureStore:
     def is_shared(self) -> bool:
         """Whether the packed rows are in shared memory."""
         return self._matrix is not None and self._on_cpu and self._matrix.is_shared()
-
-    def _empty(self, **options: Any) -> torch.Tensor:
-        return torch.empty((len(self), self.codec.bytes_per_row), dtype=torch.uint8, **options)
-
-    def _copy_into(self, matrix: torch.Tensor) -> torch.Tensor:
-        """Stream the shards into `matrix`, so that no full copy is needed on the host or in the cache."""
-        table, first = self._rows.table, 0
-        for shard in self._rows.shards if matrix.numel() else []:
-            for batch in table.batches(shard, [table.entry.packed_column]):
-                matrix[first : first + len(batch)] = torch.tensor(packed_matrix(batch, table.entry.packed_column))
-                first += len(batch)
-        return matrix
-
-
-def _addresses(matrix: torch.Tensor, rows: np.ndarray) -> np.ndarray:
-    if rows.view(np.uint64).max(initial=0) >= matrix.shape[0]:  # One pass finds negative numbers too.
-        check_rows(rows, len(matrix))
-    return rows * matrix.shape[1] + matrix.data_ptr()
